@@ -1,0 +1,1 @@
+"""The KQN, ragged batches, the recurrence with its back ends, and the saved-model format."""

@@ -1,0 +1,120 @@
+"""Ragged batches: students' histories end to end, with no padding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int64]
+
+
+def offsets_of(lengths: ArrayLike) -> Ints:
+    """Where each of several runs starts, and where the last one ends."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`arange(start, start + length)` for each pair, end to end."""
+    ends = offsets_of(lengths)
+    return np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])
+
+
+@dataclass(frozen=True)
+class Histories:
+    """Student `i` gave responses `offsets[i]` to `offsets[i + 1]`, in that order.
+
+    A student with n responses passes through n + 1 states, so the state before response `r` of
+    student `i` has the index `r + i`.
+    """
+
+    offsets: Ints
+    tokens: NDArray[np.int32]  # 2 * skill + correct
+    starts: NDArray[np.bool_]  # whether the response opens an attempt
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> Ints:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def owners(self) -> Ints:
+        """The student of each response."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def take(self, students: Ints) -> Self:
+        lengths = self.offsets[students + 1] - self.offsets[students]
+        rows = ranges(self.offsets[students], lengths)
+        return type(self)(offsets_of(lengths), self.tokens[rows], self.starts[rows])
+
+    def chunks(self, responses: int) -> Iterator[Self]:
+        """Consecutive whole students, about `responses` responses at a time."""
+        first = 0
+        while first < len(self):
+            low = self.offsets[first]
+            last = min(int(np.searchsorted(self.offsets, low + responses)), len(self))
+            rows = slice(low, self.offsets[last])
+            yield type(self)(self.offsets[first : last + 1] - low, self.tokens[rows], self.starts[rows])
+            first = last
+
+    def recode(self, skills: NDArray[np.int32]) -> Self:
+        """Rename skill `k` to `skills[k]`, and drop the responses where that is negative."""
+        renamed = skills[self.tokens >> 1]
+        tokens, keep = 2 * renamed + (self.tokens & 1), renamed >= 0
+        if keep.all():
+            return type(self)(self.offsets, tokens, self.starts)
+        starts = np.diff(np.cumsum(self.starts)[keep], prepend=-1) > 0
+        return type(self)(offsets_of(keep)[self.offsets], tokens[keep], starts)
+
+    def states_before_attempts(self) -> Ints:
+        """For each response, the state before its attempt: the only one that may predict it."""
+        opening = np.where(self.starts, np.arange(len(self.tokens)), 0)
+        return np.maximum.accumulate(opening) + self.owners
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            offsets_of(np.concatenate([part.lengths for part in parts])),
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.starts for part in parts]),
+        )
+
+
+class Queries(NamedTuple):
+    """Questions to the model: what is the logit of `skills[q]` in state `states[q]`?
+
+    For dropout, query `q` multiplies the state by the window of `masks` from `mask_starts[q]` on.
+    Drawing one number a query, not one a unit, makes dropout almost free.
+    """
+
+    states: Ints
+    skills: NDArray[np.int32]
+    mask_starts: NDArray[np.int32] | None = None
+    masks: NDArray[np.float32] | None = None
+
+
+class Weights(NamedTuple):
+    """A model as the recurrence sees it, for U skills, state size H and G = 3H or 4H gates."""
+
+    inputs: Tensor  # [2U, G]: a one-hot token times the input matrix is one of these rows
+    recurrent: Tensor  # [G, H]
+    candidate_bias: Tensor  # [H]: the GRU's bias inside the reset gate; an LSTM ignores it
+    readout: Tensor  # [U, H]
+    readout_bias: Tensor  # [U]
+
+    @property
+    def hidden(self) -> int:
+        return self.recurrent.shape[1]
+
+    @property
+    def is_lstm(self) -> bool:
+        return self.recurrent.shape[0] == 4 * self.hidden
+
+    @property
+    def state_size(self) -> int:
+        """A state is `h` for a GRU, and `h` then `c` for an LSTM."""
+        return self.hidden * (2 if self.is_lstm else 1)

@@ -1,0 +1,1 @@
+"""The epoch loop, its targets, checkpoints and metrics."""

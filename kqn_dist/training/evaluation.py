@@ -1,0 +1,114 @@
+"""How well a network predicts a set of students."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kqn_dist.model import recurrence
+from kqn_dist.model.batch import Histories, Queries, Weights
+from kqn_dist.model.targets import Attempts, Targets
+from kqn_dist.training import metrics
+from kqn_dist.training.metrics import Answers, Logits
+
+LATER_DRAWS = 5
+WRONG_MOVE = 0.01
+HISTORY_BANDS = (0, 1, 5, 20, 100, 500)  # attempts before the predicted one
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What a network said about each attempt, and about each response within them."""
+
+    logits: Logits
+    correct: Answers
+    students: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    later_logits: Logits
+    later_correct: Answers
+    response_logits: Logits
+    response_tokens: NDArray[np.int32]
+    wrong_moves: Answers
+
+
+@torch.no_grad()
+def predict(weights: Weights, chunks: Iterable[Histories]) -> Predictions:
+    rng, parts, students = np.random.default_rng(0), [], 0
+    for chunk in chunks:
+        attempts = Attempts.of(chunk)
+        every, scored = np.arange(len(attempts.students)), np.flatnonzero(attempts.positions)
+        draws = rng.random((len(every), LATER_DRAWS)).T
+        later = np.concatenate([attempts.draw_later(draw)[scored] for draw in draws])
+        before = attempts.states_before
+        asked = [
+            Targets.ask(chunk, attempts, before, every),
+            Targets.ask(chunk, attempts, attempts.states_after, every),
+            Targets.ask(chunk, attempts, np.tile(before[scored], LATER_DRAWS), later),
+        ]
+        queries = Queries(
+            np.concatenate([targets.queries.states for targets in asked]),
+            np.concatenate([targets.queries.skills for targets in asked]),
+        )
+        logits = recurrence.run(weights, chunk, queries)[0].cpu()
+        now, after, ahead = logits.split([len(targets.shares) for targets in asked])  # type: ignore[no-untyped-call]
+        move = (after.sigmoid() - now.sigmoid()).numpy()
+        parts.append(
+            (
+                asked[0].pool(now).numpy().copy(),
+                attempts.correct,
+                (attempts.students + students).astype(np.int32),
+                attempts.positions.astype(np.int32),
+                asked[2].pool(ahead).numpy().copy(),
+                attempts.correct[later],
+                now.numpy().copy(),
+                chunk.tokens,
+                np.where(chunk.tokens & 1, -move, move) > WRONG_MOVE,
+            )
+        )
+        students += len(chunk)
+    return Predictions(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+
+def headline(logits: Logits, correct: Answers) -> dict[str, Any]:
+    return {
+        "auc": metrics.auc(logits, correct),
+        "log_loss": metrics.log_loss(logits, correct),
+        "accuracy": metrics.accuracy(logits, correct),
+        "targets": len(logits),
+    }
+
+
+def summarise(predictions: Predictions) -> dict[str, Any]:
+    """The overall measures. As in the paper, a student's first attempt is not a target."""
+    scored = predictions.positions > 0
+    logits, correct = predictions.logits[scored], predictions.correct[scored]
+    bins = metrics.calibration(logits, correct)
+    return headline(logits, correct) | {
+        "auc_interval": metrics.auc_interval(logits, correct, predictions.students[scored]),
+        "later_auc": metrics.auc(predictions.later_logits, predictions.later_correct),
+        "calibration_error": metrics.calibration_error(bins),
+        "wrong_direction_rate": float(predictions.wrong_moves.mean()),
+        "calibration": bins,
+    }
+
+
+def slices(predictions: Predictions, skill_ids: list[str]) -> dict[str, list[dict[str, Any]]]:
+    """The measures by length of history and by skill, first attempts included."""
+    by_history = []
+    for low, high in zip(HISTORY_BANDS, [*HISTORY_BANDS[1:], np.inf], strict=True):
+        inside = (predictions.positions >= low) & (predictions.positions < high)
+        name = f"{low}+" if high == np.inf else f"{low}-{high - 1}" if low else "0"
+        if inside.any():
+            measures = headline(predictions.logits[inside], predictions.correct[inside])
+            by_history.append({"earlier_attempts": name} | measures)
+    tokens = predictions.response_tokens
+    groups = np.split(np.argsort(tokens >> 1, kind="stable"), np.cumsum(np.bincount(tokens >> 1))[:-1])
+    by_skill = [
+        {"skill_id": skill} | headline(predictions.response_logits[rows], tokens[rows] & 1 > 0)
+        for skill, rows in zip(skill_ids, groups, strict=False)
+        if len(rows)
+    ]
+    return {"by_history": by_history, "by_skill": by_skill}

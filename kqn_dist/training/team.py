@@ -1,0 +1,45 @@
+"""The workers of one trial. Outside a process group, the team is this process alone."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kqn_dist.model.batch import Histories, Ints
+from kqn_dist.model.kernels import deal
+
+
+class Team:
+    def __init__(self, device: torch.device | str = "cpu", distributed: bool = False) -> None:
+        self.device = torch.device(device)
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+
+    def share(self, batch: Histories) -> tuple[Histories, Ints]:
+        """This worker's students, who may be none, and their places in `batch`."""
+        if self.size == 1:
+            return batch, np.arange(len(batch))
+        students, bounds, _ = deal(batch.offsets, self.size)
+        mine = students[bounds[self.rank] : bounds[self.rank + 1]]
+        return batch.take(mine), mine
+
+    def add_up(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def any(self, flag: bool) -> bool:
+        votes = torch.tensor([float(flag)], device=self.device)
+        self.add_up(votes)
+        return bool(votes.item())
+
+    def pool(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Every worker's values, end to end."""
+        if self.size == 1:
+            return values
+        counts = torch.zeros(self.size, dtype=torch.int64, device=self.device)
+        counts[self.rank] = len(values)
+        self.add_up(counts)
+        pooled = torch.zeros(int(counts.sum()), device=self.device)
+        pooled.split(counts.tolist())[self.rank].copy_(torch.as_tensor(values))  # type: ignore[no-untyped-call]
+        self.add_up(pooled)
+        return pooled.cpu().numpy()

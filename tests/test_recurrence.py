@@ -1,0 +1,166 @@
+"""fused = reference = the paper, in outputs and gradients."""
+
+import numpy as np
+import pytest
+import torch
+from numba import njit
+from torch import nn
+from torch.nn.functional import one_hot, relu
+
+from kqn_dist.model import cells, fused, matmul, recurrence, reference, simd
+from kqn_dist.model.batch import Histories, Queries, offsets_of
+from kqn_dist.model.network import KQN
+
+SKILLS = 7
+CELLS = pytest.mark.parametrize("rnn", ["lstm", "gru"])
+
+
+def histories(lengths, seed=0):
+    tokens = np.random.default_rng(seed).integers(0, 2 * SKILLS, sum(lengths), dtype=np.int32)
+    return Histories(offsets_of(lengths), tokens, np.ones(len(tokens), bool))
+
+
+def network(rnn, hidden):
+    torch.manual_seed(0)
+    model = KQN(SKILLS, rnn, hidden, 11, 5)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+def random_queries(batch, hidden):
+    rng = np.random.default_rng(1)
+    count = 2 * len(batch.tokens) + 3
+    return Queries(
+        rng.integers(0, len(batch.tokens) + len(batch), count),
+        rng.integers(0, SKILLS, count, dtype=np.int32),
+        rng.integers(0, 50, count, dtype=np.int32),
+        (rng.random(49 + hidden) < 0.6).astype(np.float32) / 0.6,
+    )
+
+
+def outputs_and_gradients(model, outputs, *leaves):
+    leaves = [*model.parameters(), *leaves]
+    for leaf in leaves:
+        leaf.grad = torch.zeros_like(leaf)
+    torch.manual_seed(2)
+    sum((output * torch.randn(output.shape)).sum() for output in outputs).backward()
+    return [output.detach() for output in outputs] + [leaf.grad.clone() for leaf in leaves]
+
+
+def run(model, batch, backend):
+    weights = model.weights()
+    torch.manual_seed(1)
+    state = torch.randn(len(batch), weights.state_size, requires_grad=True)
+    queries = random_queries(batch, weights.hidden)
+    return outputs_and_gradients(model, recurrence.run(weights, batch, queries, state, backend), state)
+
+
+def assert_same(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=2e-5 * max(1, b.abs().max().item()))
+
+
+@CELLS
+@pytest.mark.parametrize("hidden", [1, 13, 32, 70])
+@pytest.mark.parametrize(
+    "lengths", [[1], [0, 0], [5, 0, 1, 17, 5], [300, *range(40), *[3] * 130]], ids=len
+)
+def test_fused_equals_reference(rnn, hidden, lengths):
+    model, batch = network(rnn, hidden), histories(lengths)
+    assert_same(run(model, batch, fused.recur), run(model, batch, reference.recur))
+
+
+@CELLS
+@pytest.mark.parametrize("backend", [fused.recur, reference.recur])
+def test_long_histories_run_in_spans_with_exact_gradients(rnn, backend, monkeypatch):
+    model, batch = network(rnn, 13), histories([90, 0, 3, 41, 20])
+    whole = run(model, batch, backend)
+    held = []
+
+    def spy(weights, tokens, *rest):
+        held.append(len(tokens))
+        return backend(weights, tokens, *rest)
+
+    monkeypatch.setattr(recurrence, "ACTIVATION_BUDGET", 13 * 20)
+    assert_same(run(model, batch, spy), whole)
+    assert max(held) <= 20 + len(batch)
+
+
+def paper(model, rnn, tokens):
+    """Logits of responses 2 to T of one student, written as the paper's equations are."""
+    skills, correct = torch.as_tensor(tokens // 2).long(), torch.as_tensor(tokens % 2).long()
+    x = one_hot(skills + SKILLS * correct, 2 * SKILLS).float()
+    e = one_hot(skills, SKILLS).float()
+    hidden = model.recurrent.shape[1]
+    layer = {"lstm": nn.LSTM, "gru": nn.GRU}[rnn](2 * SKILLS, hidden)
+    inner_bias = torch.cat([torch.zeros(len(model.gate_bias) - hidden), model.candidate_bias])
+    parameters = {
+        "weight_ih_l0": torch.cat(model.response_rows.chunk(2, 1)).T,
+        "weight_hh_l0": model.recurrent,
+        "bias_ih_l0": model.gate_bias,
+        "bias_hh_l0": inner_bias * (rnn == "gru"),
+    }
+    h, _ = torch.func.functional_call(layer, parameters, (x,))
+    knowledge = h @ model.knowledge.weight.T + model.knowledge.bias
+    o = relu(e @ model.skill_rows + model.skill_bias)
+    o = relu(o @ model.skill_output.weight.T + model.skill_output.bias)
+    s = o / o.norm(dim=1, keepdim=True)
+    return (knowledge[:-1] * s[1:]).sum(1)
+
+
+@CELLS
+@pytest.mark.parametrize("hidden", [3, 33])
+def test_reference_equals_the_paper(rnn, hidden):
+    model, batch = network(rnn, hidden), histories([9, 2, 30, 1])
+    literal = torch.cat([paper(model, rnn, t) for t in np.split(batch.tokens, batch.offsets[1:-1])])
+    later = np.setdiff1d(np.arange(len(batch.tokens)), batch.offsets)
+    queries = Queries(batch.states_before_attempts()[later], batch.tokens[later] >> 1)
+    logits, _ = recurrence.run(model.weights(), batch, queries, backend=reference.recur)
+    assert_same(outputs_and_gradients(model, [logits]), outputs_and_gradients(model, [literal]))
+
+
+@CELLS
+@torch.no_grad()
+def test_later_answers_and_other_students_change_no_prediction(rnn):
+    weights, batch = network(rnn, 40).weights(), histories([25, *range(1, 60)])
+
+    def predict(part):
+        queries = Queries(part.states_before_attempts(), part.tokens >> 1)
+        return recurrence.run(weights, part, queries)[0]
+
+    alone = batch.take(np.array([0]))
+    together = predict(batch)[:25]
+    assert torch.equal(predict(alone), together)
+    alone.tokens[10:] ^= 1
+    assert torch.equal(predict(alone)[:11], together[:11])
+    assert not torch.equal(predict(alone)[11:], together[11:])
+
+
+def test_tanh_is_accurate_and_keeps_nan():
+    @njit
+    def apply(x):
+        for j in range(0, len(x), simd.WIDTH):
+            simd.store(simd.pointer(x), j, cells.tanh(simd.load(simd.pointer(x), j)))
+
+    x = np.linspace(-30, 30, 2**18, dtype=np.float32)
+    x[:3] = np.nan, np.inf, -np.inf
+    expected = np.tanh(x.astype(float))
+    apply(x)
+    np.testing.assert_allclose(x, expected, atol=4e-7, rtol=0)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(8, 16), (4, 16), (3, 8), (3, 4)])
+def test_the_tiles_of_every_instruction_set(rows, width):
+    tile, panel = matmul.tile(rows, width), matmul.PANEL
+
+    @njit
+    def apply(a, b, c):
+        tile(simd.pointer(a), 5, 1, simd.pointer(b), panel, simd.pointer(c), panel, 5, True)
+
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.random(shape, np.float32) for shape in [(rows, 5), (5, panel), (rows, panel)])
+    expected = c + a @ b
+    apply(a, b, c)
+    np.testing.assert_allclose(c, expected, rtol=1e-5)
