@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
+
+if TYPE_CHECKING:  # preparing data needs batches, and should not wait for PyTorch to load
+    from torch import Tensor
 
 Ints = NDArray[np.int64]
 
@@ -100,11 +102,11 @@ class Queries(NamedTuple):
 class Weights(NamedTuple):
     """A model as the recurrence sees it, for U skills, state size H and G = 3H or 4H gates."""
 
-    inputs: Tensor  # [2U, G]: a one-hot token times the input matrix is one of these rows
-    recurrent: Tensor  # [G, H]
-    candidate_bias: Tensor  # [H]: the GRU's bias inside the reset gate; an LSTM ignores it
-    readout: Tensor  # [U, H]
-    readout_bias: Tensor  # [U]
+    inputs: "Tensor"  # [2U, G]: a one-hot token times the input matrix is one of these rows
+    recurrent: "Tensor"  # [G, H]
+    candidate_bias: "Tensor"  # [H]: the GRU's bias inside the reset gate; an LSTM ignores it
+    readout: "Tensor"  # [U, H]
+    readout_bias: "Tensor"  # [U]
 
     @property
     def hidden(self) -> int:

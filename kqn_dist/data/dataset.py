@@ -1,0 +1,125 @@
+"""A prepared log: its summary, its vocabulary and its shards."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from kqn_dist.data.attempts import Evidence
+from kqn_dist.data.shards import Shard
+from kqn_dist.errors import InputError
+from kqn_dist.model.batch import Histories
+from kqn_dist.publishing import Format
+from kqn_dist.storage import Location
+from kqn_dist.training.corpus import Corpus
+
+DATASET = Format("prepared dataset", 1)
+SKILLS_FILE = "skills.json"
+
+Part = Literal["train", "valid", "all"]
+
+
+def checksum(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(memoryview(content))
+
+
+def read_checked(folder: Location, checksums: dict[str, str], name: str) -> Any:
+    """A stored file's content, unless it has changed since it was written."""
+    file = folder / name
+    if not file.is_file():
+        raise InputError(f"{folder.shown} is damaged: {name} is missing.")
+    content = file.read_buffer()
+    if checksum(content) != checksums.get(name):
+        raise InputError(f"{folder.shown} is damaged: {name} is not as it was written.")
+    return content
+
+
+@dataclass(frozen=True)
+class Skills:
+    """Skill codes index these lists."""
+
+    ids: list[str]
+    names: list[str]  # "" where there is none
+    responses: list[int]
+
+    def codes_in(self, vocabulary: Sequence[str]) -> NDArray[np.int32]:
+        return codes_in(self.ids, vocabulary)
+
+
+def codes_in(skills: Sequence[str], vocabulary: Sequence[str]) -> NDArray[np.int32]:
+    """The place of each skill in `vocabulary`, or -1."""
+    places = {skill: place for place, skill in enumerate(vocabulary)}
+    return np.array([places.get(skill, -1) for skill in skills], np.int32)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """docs/formats.md describes `summary`, which is the manifest of a stored dataset."""
+
+    summary: dict[str, Any]
+    skills: Skills
+    home: Location | Shard  # a folder, or the only shard of a log in memory
+
+    @classmethod
+    def open(cls, folder: Location) -> "Dataset | None":
+        manifest = DATASET.read(folder)
+        if manifest is None:
+            return None
+        skills = json.loads(read_checked(folder, manifest["checksums"], SKILLS_FILE).to_pybytes())
+        return cls(manifest, Skills(**skills), folder)
+
+    def __len__(self) -> int:
+        return len(self.summary["shards"])
+
+    def __iter__(self) -> Iterator[Shard]:
+        return (self.shard(index) for index in range(len(self)))
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.summary["fingerprint"])
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(**self.summary["evidence"])
+
+    def shard(self, index: int, columns: list[str] | None = None) -> Shard:
+        if isinstance(self.home, Shard):
+            return self.home
+        folder, checksums = self.home, self.summary["checksums"]
+        return Shard.read(lambda name: read_checked(folder, checksums, f"shards/{name}"), index, columns)
+
+    def count(self, what: str, part: Part) -> list[int]:
+        """For each shard, a `part`'s number of students, responses, targets or correct targets."""
+        parts = ("train", "valid") if part == "all" else (part,)
+        return [sum(shard[p][what] for p in parts) for shard in self.summary["shards"]]
+
+    def corpus(self, vocabulary: Sequence[str], part: Part = "all") -> Corpus:
+        """A part's students, with skills numbered as in `vocabulary` and other skills left out."""
+        read = partial(self._histories, self.skills.codes_in(vocabulary), part)
+        return Corpus(read, self.count("responses", part), sum(self.count("students", part)))
+
+    def unknown_responses(self, vocabulary: Sequence[str]) -> int:
+        """How many responses are to skills outside a model's `vocabulary`. Most of them is an error."""
+        unknown = self.skills.codes_in(vocabulary) < 0
+        counts = np.array(self.skills.responses) * unknown
+        if counts.sum() > self.summary["responses"] / 2:
+            raise InputError(
+                f"{counts.sum():,} of {self.summary['responses']:,} responses are to skills that the model "
+                f"has not seen, such as '{self.skills.ids[counts.argmax()]}'; its own look like "
+                f"'{vocabulary[0]}'. Is it the wrong model, or the wrong --skill-col?"
+            )
+        return int(counts.sum())
+
+    def _histories(self, codes: NDArray[np.int32], part: Part, index: int) -> Histories:
+        shard = self.shard(index, ["skill", "correct", "start"])
+        histories = shard.histories()
+        if part != "all":
+            histories = histories.take(np.flatnonzero(shard.is_validation() == (part == "valid")))
+        pa.default_memory_pool().release_unused()
+        return histories.recode(codes)

@@ -1,0 +1,45 @@
+"""What a user can say about their files."""
+
+import codecs
+from dataclasses import dataclass
+
+from kqn_dist.errors import InputError
+
+NO_COLUMN = "none"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each field is the command-line option of the same name: see docs/inputs.md."""
+
+    layout: str | None = None
+    student_col: str | None = None
+    skill_col: str | None = None
+    correct_col: str | None = None
+    order_col: str | None = None
+    item_col: str | None = None
+    attempt_col: str | None = None
+    encoding: str | None = None
+    date_order: str | None = None
+    decimal: str | None = None
+    correct_threshold: float | None = None
+    skill_separator: str | None = None
+    sheet: str | None = None
+    item_skills: str | None = None
+    skill_names: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.date_order not in (None, "mdy", "dmy"):
+            raise InputError(f"--date-order must be dmy or mdy, not '{self.date_order}'.")
+        if self.decimal not in (None, "point", "comma"):
+            raise InputError(f"--decimal must be point or comma, not '{self.decimal}'.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"--encoding '{self.encoding}' is not an encoding.") from None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The column that the user named for each role."""
+        roles = ("student", "skill", "correct", "order", "item", "attempt")
+        return {role: name for role in roles if (name := getattr(self, f"{role}_col"))}

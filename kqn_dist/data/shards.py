@@ -1,0 +1,119 @@
+"""The canonical table, for a set of whole students."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numba import njit
+from numpy.typing import NDArray
+
+from kqn_dist.model.batch import Histories, offsets_of, ranges
+from kqn_dist.model.hashing import mix
+from kqn_dist.storage import parquet_bytes
+
+BUCKETS = 256
+"""Students go by the top byte of their id's hash. A shard is a range of those, so that a population
+has one order however many shards it is cut into."""
+
+SHARD_RESPONSES = 2**20
+
+
+def shard_count(responses: int) -> int:
+    return min(BUCKETS, 1 << (max(responses - 1, 0) // SHARD_RESPONSES).bit_length())
+
+
+def bucket_of(hashes: NDArray[np.uint64]) -> NDArray[np.uint8]:
+    return (hashes >> np.uint64(56)).astype(np.uint8)
+
+
+def buckets_of_shard(index: int, count: int) -> range:
+    return range(index * BUCKETS // count, (index + 1) * BUCKETS // count)
+
+
+def part_name(index: int) -> str:
+    return f"part-{index:05}"
+
+
+@dataclass(frozen=True)
+class Shard:
+    students: pl.DataFrame  # student_id, hash, responses; ordered by hash
+    rows: pl.DataFrame  # student by student, in order: skill, correct, start, and what else is known
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.students["responses"].to_numpy()
+
+    def histories(self) -> Histories:
+        tokens = 2 * self.rows["skill"].to_numpy() + self.rows["correct"].to_numpy()
+        return Histories(offsets_of(self.lengths), tokens, self.rows["start"].to_numpy())
+
+    def is_validation(self) -> NDArray[np.bool_]:
+        return np.asarray(self.students["hash"].to_numpy() % np.uint64(5) == 0)
+
+    def take(self, students: NDArray[np.int64]) -> "Shard":
+        rows = ranges(offsets_of(self.lengths)[students], self.lengths[students])
+        return Shard(self.students[students], self.rows[rows])
+
+    def fingerprint(self, skill_hashes: NDArray[np.uint64]) -> tuple[int, int]:
+        """Two sums over students of a hash of all that a model sees. Sums ignore the sharding."""
+        histories = self.histories()
+        hashes = self.students["hash"].to_numpy().copy()
+        _absorb(hashes, histories.offsets, histories.tokens, histories.starts, skill_hashes)
+        return int(hashes.sum()), int(mix(hashes).sum())
+
+    def files(self, index: int) -> dict[str, Any]:
+        """The content of this shard's two Parquet files, by name."""
+        steps = dict.fromkeys({"order", "line"} & set(self.rows.columns), "DELTA_BINARY_PACKED")
+        responses = parquet_bytes(
+            self.rows.to_arrow(),
+            compression="lz4",
+            use_dictionary=["skill", "source", "item"],
+            column_encoding=steps or None,
+            write_statistics=False,
+        )
+        students = parquet_bytes(self.students.to_arrow(), compression="lz4", use_dictionary=False)
+        return dict(zip(self.file_names(index), (students, responses), strict=True))
+
+    @staticmethod
+    def file_names(index: int) -> tuple[str, str]:
+        return f"{part_name(index)}.students.parquet", f"{part_name(index)}.responses.parquet"
+
+    @classmethod
+    def read(cls, content: Callable[[str], Any], index: int, columns: list[str] | None = None) -> "Shard":
+        students, responses = (pq.ParquetFile(pa.BufferReader(content(n))) for n in cls.file_names(index))
+        return cls(pl.DataFrame(students.read()), pl.DataFrame(responses.read(columns, use_threads=False)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Shard"]) -> "Shard":
+        rows = pl.concat([part.rows for part in parts], how="diagonal")
+        return cls(pl.concat([part.students for part in parts]), rows)
+
+
+def overlapping(buckets: range, count: int) -> range:
+    """Which of `count` shards hold students of `buckets`."""
+    return range(buckets.start * count // BUCKETS, (buckets.stop - 1) * count // BUCKETS + 1)
+
+
+def within(shard: Shard, buckets: range) -> tuple[Shard, slice]:
+    """The students of `buckets`, and where they stand in `shard`."""
+    low, high = np.searchsorted(bucket_of(shard.students["hash"].to_numpy()), [buckets.start, buckets.stop])
+    offsets = offsets_of(shard.lengths)
+    return Shard(shard.students[low:high], shard.rows[offsets[low] : offsets[high]]), slice(low, high)
+
+
+@njit(cache=True, nogil=True)
+def _absorb(
+    hashes: NDArray[np.uint64],
+    offsets: NDArray[np.int64],
+    tokens: NDArray[np.int32],
+    starts: NDArray[np.bool_],
+    skill_hashes: NDArray[np.uint64],
+) -> None:
+    for student in range(len(hashes)):
+        for row in range(offsets[student], offsets[student + 1]):
+            flags = np.uint64(2 * starts[row] + (tokens[row] & 1))
+            hashes[student] = mix(hashes[student] ^ (skill_hashes[tokens[row] >> 1] + flags))
