@@ -1,0 +1,32 @@
+"""Knowledge Query Networks: train them, score students with them, and see how skills relate.
+
+    model = kqn_dist.fit("answers.csv")
+    model.mastery("answers.csv")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kqn_dist.errors import InputError, KqnError
+
+if TYPE_CHECKING:
+    from kqn_dist.analysis.mantel import mantel
+    from kqn_dist.scoring.model import Model, Student
+    from kqn_dist.workflows.api import fit, load
+
+__all__ = ["InputError", "KqnError", "Model", "Student", "fit", "load", "mantel"]
+
+# Imported on first use, so that `kqn-dist --help` need not wait for PyTorch.
+_HOMES = {
+    "fit": "workflows.api",
+    "load": "workflows.api",
+    "mantel": "analysis.mantel",
+    "Model": "scoring.model",
+    "Student": "scoring.model",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kqn_dist' has no attribute '{name}'")
+    return getattr(import_module(f"kqn_dist.{_HOMES[name]}"), name)

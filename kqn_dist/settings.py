@@ -17,20 +17,20 @@ class Settings:
     """The defaults are the default recipe. docs/training.md explains each setting."""
 
     recipe: str = "default"
-    rnn: str = "lstm"
+    rnn: str = "gru"
     rnn_hidden: int = 64
     mlp_hidden: int = 64
     dim: int = 64
-    dropout: float = 0.4
+    dropout: float = 0.2
     batch_size: int = 0  # students; 0 suits it to the data
-    learning_rate: float = 0.005
+    learning_rate: float = 0.007
     epochs: int = 50
-    patience: int = 5
+    patience: int = 4
     seed: int = 0
-    weight_decay: float = 0.15  # the rate at which weights shrink, per epoch
-    averaging: float = 2.0  # epochs of recent weights that the model averages
-    later_weight: float = 0.5
-    direction_weight: float = 0.0
+    weight_decay: float = 0.1  # the rate at which weights shrink, per epoch
+    averaging: float = 3.0  # epochs of recent weights that the model averages
+    later_weight: float = 0.4
+    direction_weight: float = 1.0
     first_attempts: bool = True
     shared_inputs: bool = True
 
@@ -53,6 +53,7 @@ class Settings:
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
+        "dropout": 0.4,
         "batch_size": 128,
         "learning_rate": 0.001,
         "epochs": 200,

@@ -45,17 +45,20 @@ class Evidence:
         )
 
     @property
+    def is_ordered(self) -> bool:
+        return self.low < self.high
+
+    @property
     def rule(self) -> str | None:
         """How rows without an attempt id are joined."""
-        varies = self.low < self.high
         if self.row_is_attempt:
             return BY_CELL
         if self.has_item:
-            return BY_ITEM_AND_TIME if varies and not self.is_counter else BY_ITEM
+            return BY_ITEM_AND_TIME if self.is_ordered and not self.is_counter else BY_ITEM
         # Small numbers and whole minutes may be steps or whole days. If they are as coarse as
         # that, rows that share one often differ in their answer.
         precise = self.is_clock or self.split_ties <= 0.05 * self.ties
-        return BY_TIME if varies and self.shows_seconds and precise else None
+        return BY_TIME if self.is_ordered and self.shows_seconds and precise else None
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def codes_in(skills: Sequence[str], vocabulary: Sequence[str]) -> NDArray[np.int
     return np.array([places.get(skill, -1) for skill in skills], np.int32)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dataset:
     """docs/formats.md describes `summary`, which is the manifest of a stored dataset."""
 

@@ -1,7 +1,10 @@
 """What a user can say about their files."""
 
 import codecs
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from kqn_dist.errors import InputError
 
@@ -37,6 +40,13 @@ class ReadOptions:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise InputError(f"--encoding '{self.encoding}' is not an encoding.") from None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "ReadOptions":
+        known = [field.name for field in fields(cls)]
+        for key in values.keys() - known:
+            raise InputError(f"Unknown reading option '{key}'. The options are {', '.join(known)}.")
+        return cls(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
 
     @property
     def columns(self) -> dict[str, str]:

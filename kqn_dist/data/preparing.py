@@ -45,7 +45,7 @@ class Spread(Protocol):
 
 def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """A `Spread` that takes items only as fast as it finishes them."""
-    threads = min(pl.thread_pool_size(), _MAX_THREADS)
+    threads = min(pa.cpu_count(), _MAX_THREADS)  # in a Ray task, the CPUs that it was given
     pending: deque[Future[B]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -58,6 +58,13 @@ class Shard:
         rows = ranges(offsets_of(self.lengths)[students], self.lengths[students])
         return Shard(self.students[students], self.rows[rows])
 
+    def ends(self, lengths: NDArray[np.int64]) -> "Shard":
+        """The last `lengths` rows of each student."""
+        if lengths.sum() == len(self.rows):
+            return self
+        rows = ranges(offsets_of(self.lengths)[1:] - lengths, lengths)
+        return Shard(self.students.with_columns(responses=lengths), self.rows[rows])
+
     def fingerprint(self, skill_hashes: NDArray[np.uint64]) -> tuple[int, int]:
         """Two sums over students of a hash of all that a model sees. Sums ignore the sharding."""
         histories = self.histories()

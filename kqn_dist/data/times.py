@@ -55,10 +55,6 @@ class Clock:
     def has_values(self) -> bool:
         return self.low <= self.high
 
-    @property
-    def varies(self) -> bool:
-        return self.low < self.high
-
     def uses_second_reading(self) -> bool:
         if self.number and self.time:
             raise InputError(f"The order column mixes numbers ({self.number}) and times ({self.time}).")

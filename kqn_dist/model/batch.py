@@ -53,6 +53,13 @@ class Histories:
         rows = ranges(self.offsets[students], lengths)
         return type(self)(offsets_of(lengths), self.tokens[rows], self.starts[rows])
 
+    def ends(self, lengths: Ints) -> Self:
+        """The last `lengths` responses of each student."""
+        if lengths.sum() == len(self.tokens):
+            return self
+        rows = ranges(self.offsets[1:] - lengths, lengths)
+        return type(self)(offsets_of(lengths), self.tokens[rows], self.starts[rows])
+
     def chunks(self, responses: int) -> Iterator[Self]:
         """Consecutive whole students, about `responses` responses at a time."""
         first = 0
@@ -97,6 +104,10 @@ class Queries(NamedTuple):
     skills: NDArray[np.int32]
     mask_starts: NDArray[np.int32] | None = None
     masks: NDArray[np.float32] | None = None
+
+    @classmethod
+    def none(cls) -> "Queries":
+        return cls(np.empty(0, np.int64), np.empty(0, np.int32))
 
 
 class Weights(NamedTuple):

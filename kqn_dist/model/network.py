@@ -7,7 +7,11 @@
 
 A one-hot vector times a matrix is one of its rows, so the matrices that meet one are stored a row a
 skill. Methods take the skills that are needed, or None for all.
+
+Weights start as in TensorFlow, which the paper used: Glorot-uniform, with gates biased to remember.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +19,7 @@ from torch.nn.functional import embedding, normalize, relu
 
 from kqn_dist.model.batch import Weights
 
-GATES = {"lstm": 4, "gru": 3}
+_GATE_BIASES = {"lstm": (0.0, 1.0, 0.0, 0.0), "gru": (1.0, 1.0, 0.0)}
 
 
 def rows(table: Tensor, skills: Tensor | None) -> Tensor:
@@ -23,8 +27,15 @@ def rows(table: Tensor, skills: Tensor | None) -> Tensor:
     return table if skills is None else embedding(skills, table, sparse=True)
 
 
-def uniform(*shape: int, fan: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape).uniform_(-(fan**-0.5), fan**-0.5))
+def glorot(*shape: int, fans: int | None = None) -> nn.Parameter:
+    limit = (6 / (fans or sum(shape))) ** 0.5
+    return nn.Parameter(torch.empty(shape).uniform_(-limit, limit))
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    layer.weight, layer.bias = glorot(outputs, inputs), nn.Parameter(torch.zeros(outputs))
+    return layer
 
 
 class Network(nn.Module):
@@ -32,48 +43,63 @@ class Network(nn.Module):
 
     def __init__(self, skills: int, rnn: str, rnn_hidden: int) -> None:
         super().__init__()
-        gates = GATES[rnn] * rnn_hidden
-        self.response_rows = uniform(skills, 2 * gates, fan=rnn_hidden)  # wrong, then correct
-        self.gate_bias = uniform(gates, fan=rnn_hidden)
-        self.recurrent = uniform(gates, rnn_hidden, fan=rnn_hidden)
+        self.gate_bias = nn.Parameter(torch.tensor(_GATE_BIASES[rnn]).repeat_interleave(rnn_hidden))
+        gates = len(self.gate_bias)
+        fans = 2 * skills + rnn_hidden + gates
+        self.response_rows = glorot(skills, 2 * gates, fans=fans)  # wrong, then correct
+        self.recurrent = glorot(gates, rnn_hidden, fans=fans)
         self.candidate_bias = nn.Parameter(torch.zeros(rnn_hidden))
 
-    def readout(self, skills: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The weights and bias that turn `h` into each skill's logit."""
+    def skill_vectors(self, skills: Tensor | None = None) -> Tensor:
         raise NotImplementedError
 
-    def weights(self, skills: Tensor | None = None, shared: Tensor | float = 0.0) -> Weights:
-        """`shared` is added to the response rows."""
-        inputs = rows(self.response_rows, skills) + (self.gate_bias.repeat(2) + shared)
+    def readout(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights and bias that turn `h` into the logit of each skill vector."""
+        raise NotImplementedError
+
+    def weights(self, skills: Tensor | None = None, shared: Callable[[Tensor, Tensor], Tensor] | None = None) -> Weights:
+        """For training, `shared` may add to the gate bias, given that and the skill vectors."""
+        vectors, bias = self.skill_vectors(skills), self.gate_bias.repeat(2)
+        inputs = rows(self.response_rows, skills) + (shared(bias, vectors) if shared else bias)
         inputs = inputs.view(-1, len(self.gate_bias))
-        return Weights(inputs, self.recurrent, self.candidate_bias, *self.readout(skills))
+        return Weights(inputs, self.recurrent, self.candidate_bias, *self.readout(vectors))
 
 
 class KQN(Network):
     def __init__(self, skills: int, rnn: str, rnn_hidden: int, mlp_hidden: int, dim: int) -> None:
         super().__init__(skills, rnn, rnn_hidden)
-        self.knowledge = nn.Linear(rnn_hidden, dim)  # W, b
-        self.skill_rows = uniform(skills, mlp_hidden, fan=skills)  # W0
-        self.skill_bias = uniform(mlp_hidden, fan=skills)  # b0
-        self.skill_output = nn.Linear(mlp_hidden, dim)  # W1, b1
+        self.knowledge = _linear(rnn_hidden, dim)  # W, b
+        self.skill_rows = glorot(skills, mlp_hidden)  # W0
+        self.skill_bias = nn.Parameter(torch.zeros(mlp_hidden))  # b0
+        self.skill_output = _linear(mlp_hidden, dim)  # W1, b1
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "KQN":
+        (gates, hidden), (skills, mlp_hidden) = tensors["recurrent"].shape, tensors["skill_rows"].shape
+        with torch.random.fork_rng(devices=[]):
+            rnn = "lstm" if gates == 4 * hidden else "gru"
+            network = cls(skills, rnn, hidden, mlp_hidden, len(tensors["knowledge.bias"]))
+        network.load_state_dict(tensors)
+        return network
 
     def skill_vectors(self, skills: Tensor | None = None) -> Tensor:
         hidden = relu(rows(self.skill_rows, skills) + self.skill_bias)
         return normalize(relu(self.skill_output(hidden)))
 
-    def readout(self, skills: Tensor | None) -> tuple[Tensor, Tensor]:
+    def readout(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """KS · s = h · (Wᵀs) + b · s, so the projection runs once a skill, not once a response."""
-        vectors = self.skill_vectors(skills)
         return vectors @ self.knowledge.weight, vectors @ self.knowledge.bias
 
 
 class DKT(Network):
-    """Deep Knowledge Tracing (Piech et al., 2015): a free output row per skill."""
+    """Deep Knowledge Tracing (Piech et al., 2015): a free output row and bias per skill."""
 
     def __init__(self, skills: int, rnn: str, rnn_hidden: int) -> None:
         super().__init__(skills, rnn, rnn_hidden)
-        self.output_rows = uniform(skills, rnn_hidden + 1, fan=rnn_hidden)
+        self.output_rows = glorot(skills, rnn_hidden + 1)
 
-    def readout(self, skills: Tensor | None) -> tuple[Tensor, Tensor]:
-        output = rows(self.output_rows, skills)
-        return output[:, :-1], output[:, -1]
+    def skill_vectors(self, skills: Tensor | None = None) -> Tensor:
+        return rows(self.output_rows, skills)
+
+    def readout(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        return vectors[:, :-1], vectors[:, -1]

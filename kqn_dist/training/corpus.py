@@ -30,6 +30,15 @@ class Corpus:
         for window in self._windows(range(len(self.sizes))):
             yield from window.chunks(CHUNK)
 
+    def head(self, responses: int) -> Histories:
+        """The first students, as far as about `responses` responses."""
+        chunks, total = [], 0
+        for chunk in self:
+            chunks.append(chunk)
+            if (total := total + len(chunk.tokens)) >= responses:
+                break
+        return Histories.join(chunks)
+
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Histories]:
         """One epoch, shuffled across and within shards, in batches of at most `size` students."""
         shards = rng.spawn(1)[0].permutation(len(self.sizes))

@@ -1,34 +1,40 @@
 """What the optimiser sees: a network, and input weights that all of its skills share."""
 
 import copy
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from kqn_dist.model.batch import Weights
-from kqn_dist.model.network import DKT, KQN, Network, rows, uniform
+from kqn_dist.model.network import DKT, KQN, Network, rows
 from kqn_dist.settings import Settings
+
+_VECTOR_GAIN = 3.0  # a unit vector's entries are small beside a one-hot's, so they would learn slowly
 
 
 class Learner(nn.Module):
-    """With `shared_inputs`, a response's input row is its own row, plus one for its answer.
+    """With `shared_inputs`, a response's input is its own row, plus a row for its answer, plus a
+    projection of its skill's vector.
 
-    What one skill teaches about a correct answer then serves all of them. The sum is still one row
-    per response, so `export` gives a plain network.
+    What one skill teaches then serves its neighbours, and a skill's vector learns from the answers
+    that follow it as well as from those before. The sum is still one row per response, so `export`
+    gives a plain network.
 
-    `input_vectors` adds a projection of a fixed vector per skill: the paper's DKT+KQN.
+    `input_vectors` are projected in place of the network's own: the paper's DKT+KQN.
     """
 
     def __init__(self, network: Network, shared_inputs: bool, input_vectors: Tensor | None = None) -> None:
         super().__init__()
         self.network = network
         self.skills, width = network.response_rows.shape
-        gates, hidden = network.recurrent.shape
         self.answer_rows = nn.Parameter(torch.zeros(width)) if shared_inputs else None
         self.input_vectors: Tensor | None
         self.register_buffer("input_vectors", input_vectors)
-        if input_vectors is not None:
-            self.vector_inputs = uniform(input_vectors.shape[1], gates, fan=hidden)
+        dim = 0 if input_vectors is None else input_vectors.shape[1]
+        if shared_inputs and isinstance(network, KQN):
+            dim = network.knowledge.out_features
+        self.projection = nn.Parameter(0.05 * torch.randn(dim, width)) if dim else None
 
     @classmethod
     def new(
@@ -40,22 +46,36 @@ class Learner(nn.Module):
             network = DKT(*shape) if dkt else KQN(*shape, settings.mlp_hidden, settings.dim)
             return cls(network, settings.shared_inputs, input_vectors)
 
+    @torch.no_grad()
+    def start_from(self, tensors: dict[str, Tensor]) -> None:
+        """Become an earlier network, whose skills are our first. The others start near its average."""
+        for name, parameter in self.network.named_parameters():
+            known = len(tensors[name])
+            parameter[:known] = tensors[name]
+            parameter[known:] += tensors[name].mean(0)
+        if self.projection is not None:
+            self.projection.zero_()
+
     def weights(self, skills: Tensor | None = None) -> Weights:
-        return self.network.weights(skills, self._shared(skills))
+        return self.network.weights(skills, partial(self._shared, skills))
 
     @torch.no_grad()
     def export(self) -> Network:
         network = copy.deepcopy(self.network)
         for parameter in network.parameters():
             parameter.data, parameter.grad = parameter.data.clone(), None
-        network.response_rows += self._shared(None)
+        nothing = torch.zeros_like(network.response_rows[0])
+        network.response_rows += self._shared(None, nothing, network.skill_vectors())
         return network.cpu()
 
-    def _shared(self, skills: Tensor | None) -> Tensor | float:
-        shared: Tensor | float = 0.0 if self.answer_rows is None else self.answer_rows
+    def _shared(self, skills: Tensor | None, bias: Tensor, vectors: Tensor) -> Tensor:
+        if self.answer_rows is not None:
+            bias = bias + self.answer_rows
+        if self.projection is None:
+            return bias
         if self.input_vectors is not None:
-            shared = shared + (rows(self.input_vectors, skills) @ self.vector_inputs).repeat(1, 2)
-        return shared
+            vectors = rows(self.input_vectors, skills)
+        return torch.addmm(bias, vectors, self.projection, alpha=_VECTOR_GAIN)
 
 
 def flatten(module: nn.Module) -> Tensor:

@@ -1,5 +1,7 @@
 """Measures of predicted logits against answers. A measure that is undefined is None."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,6 +22,13 @@ def auc(logits: Logits, correct: Answers) -> float | None:
         return None
     below = np.searchsorted(wrong, right, "left").sum() + np.searchsorted(wrong, right, "right").sum()
     return float(below / 2 / len(right) / len(wrong))
+
+
+def histogram_auc(histogram: NDArray[np.float64]) -> Any:
+    """The AUC, or NaN, from counts of wrong and of correct answers in turn, by rising prediction."""
+    wrong, right = histogram[0::2], histogram[1::2]
+    with np.errstate(invalid="ignore"):
+        return (right * (wrong.cumsum(0) - wrong / 2)).sum(0) / (wrong.sum(0) * right.sum(0))
 
 
 def log_loss(logits: Logits, correct: Answers) -> float | None:
@@ -70,10 +79,6 @@ def auc_interval(
     rng, values = np.random.default_rng(0), []
     for _ in range(0, resamples, 8):
         drawn = [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(8)]
-        histogram = (table @ np.stack(drawn, 1).astype(np.float32)).astype(np.float64)
-        wrong, right = histogram[0::2], histogram[1::2]
-        pairs = wrong.sum(0) * right.sum(0)
-        won = (right * (wrong.cumsum(0) - wrong / 2)).sum(0)
-        values.extend(won[pairs > 0] / pairs[pairs > 0])
-    low, high = np.quantile(values, [0.025, 0.975])
+        values.extend(histogram_auc((table @ np.stack(drawn, 1).astype(np.float32)).astype(np.float64)))
+    low, high = np.nanquantile(values, [0.025, 0.975])
     return float(low), float(high)

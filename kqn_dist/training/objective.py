@@ -14,6 +14,7 @@ from kqn_dist.settings import Settings
 from kqn_dist.training.learner import Learner
 
 _MASK_STARTS = 4096
+_FREE_MOVE = 0.005  # of probability: a smaller move in the wrong direction costs nothing
 
 
 def dropout_masks(settings: Settings, rng: np.random.Generator) -> NDArray[np.float32]:
@@ -51,7 +52,10 @@ def summed_loss(
     if settings.later_weight:
         later = attempts.draw_later((noise >> np.uint64(32)) / 2**32)
         blocks.append((states, later, noise >> np.uint64(16)))
-        counted = np.concatenate([counted, counted * np.float32(settings.later_weight)])
+        # The query for the skill that does come next is left to the next answer alone.
+        first_skills = batch.tokens[attempts.bounds[:-1]] >> 1
+        elsewhere = counted * (first_skills[later] != first_skills)
+        counted = np.concatenate([counted, elsewhere * np.float32(settings.later_weight)])
     if settings.direction_weight:
         blocks.append((attempts.states_after, about, noise))  # the same mask, before and after
     states, about, noise = (np.concatenate(column) for column in zip(*blocks, strict=True))
@@ -67,7 +71,8 @@ def summed_loss(
     loss = binary_cross_entropy_with_logits(logits[: len(counted)], labels, weight, reduction="sum")
     if settings.direction_weight:
         move = logits[len(counted) :].sigmoid() - logits[:count].sigmoid()
-        loss = loss + settings.direction_weight * relu(move * (1 - 2 * labels[:count])).sum()
+        wrong_move = relu(move * (1 - 2 * labels[:count]) - _FREE_MOVE)
+        loss = loss + settings.direction_weight * wrong_move.sum()
     return loss
 
 

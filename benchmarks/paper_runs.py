@@ -1,0 +1,101 @@
+"""The training runs behind the paper's tables. Each keeps its result in a folder, and so resumes."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kqn_dist.data.dataset import Dataset
+from kqn_dist.data.options import ReadOptions
+from kqn_dist.data.preparing import read_log
+from kqn_dist.model.batch import Histories
+from kqn_dist.model.saved import SavedModel
+from kqn_dist.settings import Settings
+from kqn_dist.storage import Location
+from kqn_dist.training import evaluation
+from kqn_dist.training.corpus import Corpus
+from kqn_dist.training.trials import Outcome, Trial
+from kqn_dist.workflows.conclusions import baselines, conclude
+from kqn_dist.workflows.material import Material
+
+
+@dataclass(frozen=True)
+class Split:
+    """One of the paper's data sets, or one version of Synthetic-5."""
+
+    folder: Location  # for its results
+    train: Path
+    test: Path
+    names: Path | None = None
+    clusters: Path | None = None
+
+    def read(self) -> tuple[Material, Dataset]:
+        names = ReadOptions(skill_names=str(self.names) if self.names else None)
+        return Material.of(read_log(self.train, names)), read_log(self.test, ReadOptions())
+
+    def baselines(self) -> dict[str, Any]:
+        file = self.folder / "baselines.json"
+        if not file.exists():
+            file.write_json(baselines(*self.read()))
+        return file.read_json()
+
+
+@dataclass(frozen=True)
+class Run:
+    """Choose the epoch on validation students, refit on all, and only then look at the test set."""
+
+    split: Split
+    settings: Settings
+    dkt: bool = False
+    vectors_of: "Run | None" = None  # for DKT+KQN
+    labels: tuple[int, ...] = ()  # each skill's cluster, to train on in its place
+
+    @property
+    def folder(self) -> Location:
+        s = self.settings
+        kind = "kqn" if not self.dkt else "dkt-kqn" if self.vectors_of else f"dkt{len(set(self.labels)) or ''}"
+        return self.split.folder / f"{kind}-{s.recipe}-{s.rnn}-{s.rnn_hidden}-{s.mlp_hidden}-{s.dim}-seed{s.seed}"
+
+    def validate(self) -> Outcome:
+        torch.set_num_threads(1)
+        return self._trial(self.split.read()[0]).run()
+
+    def test(self) -> dict[str, Any]:
+        file = self.folder / "test.json"
+        if not file.exists():
+            self.validate()
+            material, test = self.split.read()
+            refit = self._trial(material).refit(self._relabelled(material.everyone))
+            if self.vectors_of:
+                refit = replace(refit, input_vectors=torch.tensor(self.vectors_of.model().skill_vectors))
+            if model := conclude(material, None, refit).model:
+                model.save(self.folder / "model")
+            students = self._relabelled(test.corpus(material.skills))
+            file.write_json(evaluation.summarise(evaluation.predict(refit.network().weights(), students)))
+        return file.read_json()
+
+    def model(self) -> SavedModel:
+        return SavedModel.load(self.folder / "model")
+
+    def _trial(self, material: Material) -> Trial:
+        trial = material.trial(self.folder / "trial", self.settings)
+        assert trial.valid is not None
+        vectors = self.vectors_of._trial(material).network().skill_vectors().detach() if self.vectors_of else None
+        return replace(
+            trial,
+            train=self._relabelled(trial.train),
+            valid=self._relabelled(trial.valid),
+            skills=len(set(self.labels)) or trial.skills,
+            dkt=self.dkt,
+            input_vectors=vectors,
+        )
+
+    def _relabelled(self, corpus: Corpus) -> Corpus:
+        return replace(corpus, read=partial(_relabel, corpus, self.labels)) if self.labels else corpus
+
+
+def _relabel(corpus: Corpus, labels: tuple[int, ...], shard: int) -> Histories:
+    return corpus.read(shard).recode(np.array(labels, np.int32) - 1)

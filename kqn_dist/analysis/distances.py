@@ -1,0 +1,75 @@
+"""Distances between a model's skills."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kqn_dist.model import recurrence
+from kqn_dist.model.batch import Histories, Ints, Queries
+from kqn_dist.model.saved import SavedModel
+
+Array = NDArray[np.float64]
+
+PAPER_DISTANCES = ("cosine", "euclidean")
+DISTANCES = ("influence", *PAPER_DISTANCES)
+_ROWS = 256
+
+
+def points(model: SavedModel, skills: Ints, distance: str) -> Array:
+    """The unit vectors, a row a skill, that `distance` is measured between."""
+    vectors = _influence(model, skills) if distance == "influence" else model.skill_vectors[skills].astype(float)
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30))
+
+
+def _influence(model: SavedModel, skills: Ints) -> Array:
+    """How answering each skill correctly, and not wrongly, moves a new student's logits of all skills.
+
+    Skill vectors also encode difficulty and a skill's place in the course. This keeps only what an
+    answer reveals, so skills that rest on the same knowledge come out alike. The result has the
+    inner products of that skills-by-skills matrix, in as many columns as the state has.
+    """
+    weights, tokens = model.weights, (2 * skills[:, None] + (0, 1)).ravel().astype(np.int32)
+    one_answer = Histories(np.arange(len(tokens) + 1), tokens, np.ones(len(tokens), np.bool_))
+    with torch.no_grad():
+        h = recurrence.run(weights, one_answer, Queries.none())[1][:, : weights.hidden].double().numpy()
+    triangle = np.linalg.qr(weights.readout.double().numpy()[skills], "r")
+    return np.asarray((h[1::2] - h[0::2]) @ triangle.T)
+
+
+def between(rows: Array, columns: Array, distance: str) -> Array:
+    """For unit vectors, the squared Euclidean distance is twice the cosine distance."""
+    cosine = np.maximum(1 - rows @ columns.T, 0)
+    return np.asarray(cosine if distance == "cosine" else np.sqrt(2 * cosine))
+
+
+def condensed(vectors: Array, distance: str) -> Array:
+    """All pairs once, as SciPy's `pdist` lays them out."""
+    count, done = len(vectors), 0
+    pairs = np.empty(count * (count - 1) // 2)
+    for first in range(0, count, _ROWS):
+        for offset, row in enumerate(between(vectors[first : first + _ROWS], vectors[first:], distance), 1):
+            pairs[done : done + len(row) - offset] = row[offset:]
+            done += len(row) - offset
+    return pairs
+
+
+def neighbours(vectors: Array, count: int) -> Ints:
+    """Each skill's nearest others, nearest first."""
+    found = []
+    for first in range(0, len(vectors), _ROWS):
+        alike = torch.from_numpy(vectors[first : first + _ROWS] @ vectors.T)
+        alike[:, first:].fill_diagonal_(-np.inf)
+        found.append(alike.topk(min(count, len(vectors) - 1)).indices.numpy())
+    return np.concatenate(found)
+
+
+def typical_odds_ratio(model: SavedModel, first: Ints, second: Ints) -> Array:
+    """The paper's probabilistic skill similarity, for pairs of skills.
+
+    A student's log odds ratio between two skills is KS · (s₁ - s₂). This is the exponential of its
+    root mean square over the training students, so 1 means that the skills are interchangeable.
+    """
+    gap = (model.skill_vectors[first] - model.skill_vectors[second]).astype(float)
+    mean, covariance = model.state_mean.double().numpy(), model.state_covariance.double().numpy()
+    square = (gap @ mean) ** 2 + ((gap @ covariance) * gap).sum(-1)
+    return np.asarray(np.exp(np.sqrt(np.clip(square, 0, 400))))

@@ -1,0 +1,163 @@
+"""Trials under Ray Tune: in a reused actor with one worker, under Ray Train with more."""
+
+import json
+import socket
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray import tune
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.tune.integration.ray_train import TuneReportCallback
+from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+
+from kqn_dist.cluster.resources import Placement
+from kqn_dist.errors import KqnError
+from kqn_dist.storage import Location
+from kqn_dist.training.loop import Epoch, best_epoch
+from kqn_dist.training.team import Team
+from kqn_dist.training.trials import Outcome, Trial
+
+RESTARTS = 5
+Listener = Callable[[Trial, Outcome], None]
+
+
+def run_trials(trials: Sequence[Trial], placement: Placement, scratch: Location, listen: Listener) -> None:
+    """Run every trial to its end. Those with `rungs` compete under ASHA."""
+    references = [ray.put(trial) for trial in trials]
+
+    def train(config: dict[str, Any]) -> None:
+        trial = ray.get(references[config["trial"]])
+        if placement.workers > 1:
+            _run_under_train(trial, placement, scratch)
+        else:
+            torch.set_num_threads(placement.cpus)
+            trial.run(Team("cuda" if placement.gpus else "cpu"), lambda curve: tune.report(_message(curve)))
+
+    # A function that only waits for Ray Train must not hold a CPU that its workers need.
+    needs = {"CPU": placement.cpus, "GPU": placement.gpus} if placement.workers == 1 else {"memory": 1e8}
+    results = tune.Tuner(
+        tune.with_resources(train, needs),
+        param_space={"trial": tune.grid_search(list(range(len(trials))))},
+        tune_config=tune.TuneConfig(
+            scheduler=_AskingASHA(trials) if trials[0].rungs else None,
+            max_concurrent_trials=placement.at_once,
+            reuse_actors=placement.workers == 1,
+        ),
+        run_config=tune.RunConfig(
+            name=uuid.uuid4().hex,
+            storage_path=scratch.path,
+            storage_filesystem=scratch.filesystem,
+            failure_config=tune.FailureConfig(max_failures=RESTARTS),
+            callbacks=[_Relay(trials, listen)],
+            verbose=0,
+        ),
+    ).fit()
+    for trial, result in zip(trials, results, strict=False):
+        if trial.outcome() is None:
+            raise KqnError(f"Trial {trial.name} kept failing: {str(result.error).strip().splitlines()[-1]}") from result.error
+
+
+def _message(curve: list[Epoch]) -> dict[str, Any]:
+    return {"epoch": len(curve), "auc": best_epoch(curve).valid_auc, "curve": json.dumps([astuple(e) for e in curve])}
+
+
+class _Relay(tune.Callback):
+    def __init__(self, trials: Sequence[Trial], listen: Listener) -> None:
+        self._trials, self._listen = trials, listen
+
+    def __reduce__(self) -> Any:  # Tune pickles its settings, but only the driver listens
+        return tune.Callback, ()
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
+        if "curve" in result:
+            curve = [Epoch(*epoch) for epoch in json.loads(result["curve"])]
+            self._listen(self._trials[trial.config["trial"]], Outcome("running", curve))
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        ours = self._trials[trial.config["trial"]]
+        if outcome := ours.outcome():
+            self._listen(ours, outcome)
+
+
+class _AskingASHA(ASHAScheduler):
+    """ASHA that asks a trial to stop. One that Tune stops leaks its Ray Train workers' resources."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        first, second, *_ = (*sorted(trials[0].rungs), 2 * max(trials[0].rungs))
+        last = max(trial.settings.epochs for trial in trials)
+        super().__init__("epoch", "auc", "max", last, first, second // first, stop_last_trials=False)
+        self._folders = [trial.folder for trial in trials]
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if super().on_trial_result(tune_controller, trial, result) == TrialScheduler.STOP:
+            Trial.ask_to_stop(self._folders[trial.config["trial"]])
+        return TrialScheduler.CONTINUE
+
+
+def _run_under_train(trial: Trial, placement: Placement, scratch: Location) -> None:
+    def work() -> None:
+        torch.set_num_threads(placement.cpus)
+        trial.run(Team(get_device(), distributed=True), lambda curve: ray.train.report(_message(curve)))
+
+    if trial.outcome() is not None:
+        trial.run(report=lambda curve: tune.report(_message(curve)))
+        return
+    TorchTrainer(
+        work,
+        torch_config=_BoundConfig(backend="nccl" if placement.gpus else "gloo"),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=placement.workers,
+            use_gpu=bool(placement.gpus),
+            resources_per_worker={"CPU": placement.cpus} | ({"GPU": placement.gpus} if placement.gpus else {}),
+        ),
+        run_config=ray.train.RunConfig(
+            name=uuid.uuid4().hex,  # a name that was used before would resume that run
+            storage_path=scratch.path,
+            storage_filesystem=scratch.filesystem,
+            failure_config=ray.train.FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS),
+            callbacks=[TuneReportCallback()],  # type: ignore[no-untyped-call]
+        ),
+    ).fit()
+
+
+@dataclass
+class _BoundConfig(TorchConfig):
+    @property
+    def backend_cls(self) -> Any:
+        return _BoundBackend
+
+
+class _BoundBackend(Backend):
+    """Ray's own back end lets torch's TCPStore listen on every interface. This hands it a socket."""
+
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        host, port, listener = worker_group.execute_single(0, _listen)
+        size, config = len(worker_group), backend_config
+        ray.get(
+            [
+                worker_group.execute_single_async(rank, _join, config, host, port, None if rank else listener, rank, size)
+                for rank in range(size)
+            ]
+        )
+
+
+def _listen() -> tuple[str, int, int]:
+    host = ray.util.get_node_ip_address()
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    return host, listener.getsockname()[1], listener.detach()
+
+
+def _join(config: TorchConfig, host: str, port: int, listener: int | None, rank: int, size: int) -> None:
+    timeout = timedelta(seconds=config.timeout_s)
+    store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=listener)
+    dist.init_process_group(config.backend, store=store, rank=rank, world_size=size, timeout=timeout)

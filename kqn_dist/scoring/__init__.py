@@ -1,0 +1,1 @@
+"""From a model and a shard of students to result tables."""

@@ -1,0 +1,190 @@
+"""A model, asked about the students of a shard."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from kqn_dist.data.dataset import codes_in
+from kqn_dist.data.shards import Shard
+from kqn_dist.errors import InputError
+from kqn_dist.model import recurrence
+from kqn_dist.model.batch import Histories, Queries, offsets_of
+from kqn_dist.model.saved import SavedModel
+from kqn_dist.training.metrics import probabilities
+
+Floats = NDArray[np.float32]
+Codes = NDArray[np.int32]
+
+_CELLS = 2**20  # students times skills held at once
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some students by some skills."""
+
+    students: pl.DataFrame  # student_id and from_starting_state
+    skill_ids: Any
+    probability: Floats
+    attempts: NDArray[np.int32]
+
+    def mastery(self) -> Any:
+        rows, columns = self.probability.shape
+        return pa.table(
+            {
+                "student_id": self._each_student(columns),
+                "skill_id": self._skills(np.tile(np.arange(columns, dtype=np.int32), rows)),
+                "probability": self.probability.ravel(),
+                "attempts": self.attempts.ravel(),
+                "from_starting_state": np.repeat(self.students["from_starting_state"].to_numpy(), columns),
+            }
+        )
+
+    def recommendations(self, count: int, target: float) -> Any:
+        """For each student, the `count` skills whose probability is nearest `target`."""
+        gaps = torch.from_numpy(np.abs(self.probability - np.float32(target)))
+        chosen = gaps.topk(min(count, gaps.shape[1]), largest=False).indices.numpy()
+        return pa.table(
+            {
+                "student_id": self._each_student(chosen.shape[1]),
+                "rank": np.tile(np.arange(1, chosen.shape[1] + 1, dtype=np.int32), len(chosen)),
+                "skill_id": self._skills(chosen.ravel().astype(np.int32)),
+                "probability": np.take_along_axis(self.probability, chosen, 1).ravel(),
+            }
+        )
+
+    def _each_student(self, times: int) -> Any:
+        places = np.repeat(np.arange(len(self.students), dtype=np.int32), times)
+        return pa.DictionaryArray.from_arrays(places, self.students["student_id"].to_arrow(), safe=False)
+
+    def _skills(self, places: Codes) -> Any:
+        return pa.DictionaryArray.from_arrays(places, self.skill_ids, safe=False)
+
+
+def plain_frame(table: Any) -> pl.DataFrame:
+    """An Arrow table as a Polars frame whose dictionary columns are ordinary text."""
+
+    def plain(column: Any) -> pl.Series:
+        if not pa.types.is_dictionary(column.type):
+            return pl.Series(column)
+        column = column.combine_chunks()
+        return pl.Series(column.dictionary).gather(pl.Series(column.indices))
+
+    return pl.DataFrame({name: plain(table[name]) for name in table.column_names})
+
+
+def choose_skills(model: SavedModel, wanted: Sequence[str] | None) -> Codes:
+    """The model's codes of `wanted`, or of all its skills."""
+    if wanted is None:
+        return np.arange(len(model.skill_ids), dtype=np.int32)
+    wanted = list(dict.fromkeys(wanted))
+    codes = codes_in(wanted, model.skill_ids)
+    if not wanted:
+        raise InputError("The list of skills is empty.")
+    if (codes < 0).any():
+        raise InputError(f"The model has no skill '{wanted[codes.argmin()]}'. Its first is '{model.skill_ids[0]}'.")
+    return codes
+
+
+class Scorer:
+    """For shards whose skill codes index `vocabulary`. Skills that the model lacks are skipped."""
+
+    def __init__(self, model: SavedModel, vocabulary: Sequence[str]) -> None:
+        self.model, self._vocabulary = model, vocabulary
+        self._codes = codes_in(vocabulary, model.skill_ids)
+
+    @torch.no_grad()
+    def advance(
+        self, histories: Histories, state: Floats | None = None, predict: bool = True
+    ) -> tuple[Floats, Floats]:
+        """Each response's logit from before its attempt (NaN if unknown), and the final states."""
+        known = histories.recode(self._codes)
+        queries = Queries(known.states_before_attempts(), known.tokens >> 1) if predict else Queries.none()
+        start = None if state is None else torch.from_numpy(state)
+        answers, final = recurrence.run(self.model.weights, known, queries, start)
+        logits = answers.numpy()
+        if predict and len(known.tokens) < len(histories.tokens):
+            logits = np.full(len(histories.tokens), np.nan, np.float32)
+            logits[self._codes[histories.tokens >> 1] >= 0] = answers.numpy()
+        return logits, final.numpy()
+
+    def students(self, shard: Shard) -> pl.DataFrame:
+        """`student_id`, and `from_starting_state`: whether the model knows none of their skills."""
+        blank = np.zeros(len(shard.students), np.bool_)
+        if (self._codes < 0).any():
+            known = offsets_of(self._codes[shard.rows["skill"].to_numpy()] >= 0)
+            blank = np.diff(known[offsets_of(shard.lengths)]) == 0
+        return shard.students.select("student_id", from_starting_state=blank)
+
+    @torch.no_grad()
+    def knowledge(self, state: Floats) -> Floats:
+        return self.model.network.knowledge(torch.from_numpy(state[:, : self.model.weights.hidden])).numpy()  # type: ignore[no-any-return]
+
+    def blocks(self, shard: Shard, state: Floats, skills: Codes) -> Iterator[Block]:
+        """Every student's probability of, and attempts at, each of the model's `skills`.
+
+        There is always a block, if only an empty one.
+        """
+        weights, index = self.model.weights, torch.from_numpy(skills)
+        readout, bias = weights.readout[index].T, weights.readout_bias[index]
+        ids = pa.array([self.model.skill_ids[skill] for skill in skills])
+        column_of = np.full(len(self.model.skill_ids) + 1, -1)  # the last entry serves unknown skills
+        column_of[skills] = np.arange(len(skills))
+        columns = column_of[self._codes][shard.rows["skill"].to_numpy()]
+        students, offsets, step = self.students(shard), offsets_of(shard.lengths), max(1, _CELLS // len(skills))
+        for first in range(0, max(len(students), 1), step):
+            h = torch.from_numpy(state[first : first + step, : weights.hidden])
+            bounds = offsets[first : first + len(h) + 1]
+            column = columns[bounds[0] : bounds[-1]]
+            cells = (np.repeat(np.arange(len(h)) * len(skills), np.diff(bounds)) + column)[column >= 0]
+            attempts = np.bincount(cells, minlength=len(h) * len(skills)).astype(np.int32)
+            probability = torch.addmm(bias, h, readout).sigmoid_().numpy()
+            yield Block(students[first : first + step], ids, probability, attempts.reshape(probability.shape))
+
+    def predictions(
+        self, shard: Shard, logits: Floats, summary: dict[str, Any], attempts_before: NDArray[np.int64] | int = 0
+    ) -> pl.DataFrame:
+        """A row a response, with the columns of the log (`summary`) that lead back to it."""
+        histories = shard.histories()
+        owners, counted = histories.owners, offsets_of(histories.starts)
+        positions = counted[1:] - 1 - (counted[histories.offsets[:-1]] - attempts_before)[owners]
+        probability = pooled = pl.Series(probabilities(logits), nan_to_null=True)
+        if not histories.starts.all():
+            pooled = pl.Series(probabilities(attempt_logits(histories, logits))[counted[1:] - 1], nan_to_null=True)
+        columns = {
+            "student_id": shard.students["student_id"].gather(owners),
+            "position": pl.Series(positions),
+            "skill_id": pl.Series(self._vocabulary, dtype=pl.String).gather(shard.rows["skill"]),
+            "correct": shard.rows["correct"].cast(pl.Int8),
+            "probability": probability,
+            "attempt_probability": pooled,
+            "source": pl.Series(summary["sources"]).gather(shard.rows["source"]),
+            "line": shard.rows["line"],
+        }
+        for role, default in (("item", "item_id"), ("attempt", "attempt_id"), ("row_key", "row_key"), ("order", "order")):
+            name = summary["columns"].get(role, default)
+            if role in shard.rows and not (role == "order" and name == summary["columns"].get("attempt")):
+                values = _order_values(shard.rows, summary["order"]) if role == "order" else shard.rows[role]
+                columns[f"log_{name}" if name in columns else name] = values
+        return pl.DataFrame(columns)
+
+
+def attempt_logits(histories: Histories, logits: Floats) -> Floats:
+    """The mean of each attempt's known logits, or NaN if it has none."""
+    if histories.starts.all():
+        return logits
+    starts, known = np.flatnonzero(histories.starts), ~np.isnan(logits)
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(np.where(known, logits, 0), starts) / np.add.reduceat(known, starts, dtype=np.float32)
+
+
+def _order_values(rows: pl.DataFrame, kind: str) -> pl.Series:
+    order = rows["order"]
+    if kind == "time":
+        return (order * 10**6 + (rows["nanos"] // 1000 if "nanos" in rows else 0)).cast(pl.Datetime("us"))
+    return (order + rows["nanos"] / 1e9).round(9) if "nanos" in rows else order

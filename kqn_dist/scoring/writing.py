@@ -1,0 +1,44 @@
+"""Result tables as Parquet or CSV files."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kqn_dist.scoring.scorer import plain_frame
+from kqn_dist.storage import Location
+
+SPREADSHEET_ROWS = 1_048_575
+
+
+def csv_bytes(frame: pl.DataFrame) -> bytes:
+    """CSV that a spreadsheet shows as it is: marked as UTF-8, with ' before would-be formulas."""
+    formula = r"^([=+\-@\t\r])"
+    frame = frame.with_columns(pl.col(pl.String).str.replace(formula, "'$1"))
+    frame.columns = pl.Series(frame.columns).str.replace(formula, "'$1").to_list()
+    return frame.write_csv().encode("utf-8-sig")
+
+
+def write_table(file: Location, tables: Callable[[], Iterator[Any]]) -> None:
+    """Write one or more Arrow tables as one file, holding one at a time where that is Parquet."""
+    if file.name.endswith(".csv"):
+        file.write(csv_bytes(pl.concat([plain_frame(table) for table in tables()])))
+        return
+
+    def write() -> None:
+        first = next(rest := tables())
+        floats = [field.name for field in first.schema if pa.types.is_floating(field.type)]
+        options = {
+            "compression": {name: "none" if name in floats else "lz4" for name in first.column_names},
+            "use_dictionary": [name for name in first.column_names if name not in floats],
+            "write_statistics": False,
+            "store_schema": False,  # readers then see a dictionary column as the text it stands for
+        }
+        with file.writer() as stream, pq.ParquetWriter(stream, first.schema, **options) as writer:
+            for table in itertools.chain([first], rest):
+                writer.write_table(table)
+
+    file.patiently(write)

@@ -1,0 +1,116 @@
+"""Logging, registering and fetching models."""
+
+import re
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.exceptions import MlflowException
+
+from kqn_dist.data.layouts import LAYOUTS
+from kqn_dist.errors import InputError
+from kqn_dist.model.saved import HEADER, SavedModel
+from kqn_dist.storage import Location
+from kqn_dist.tracking.store import Store
+
+CHAMPION = "champion"
+TRIAL_MODEL = "kqn"  # the artifact folder of a trial's own model
+_FETCH_SECONDS = 20
+
+
+Found = tuple[SavedModel, str, str | None]
+
+
+def fetch(store: Store, uri: str) -> Found:
+    """The model behind a `models:/` or `runs:/` URI, its URI with no alias in it, and its run."""
+    if store.is_missing:
+        raise InputError(
+            f"No model {uri}: {store.shown} has no MLflow store. "
+            "Run kqn-dist tune first, or set KQN_DIST_HOME or MLFLOW_TRACKING_URI."
+        )
+    try:
+        return store.patiently(lambda: _fetch(store, uri), _FETCH_SECONDS)
+    except (MlflowException, OSError) as error:
+        raise InputError(f"No model {uri} in {store.shown}: {str(error).splitlines()[0]}") from None
+
+
+def _fetch(store: Store, uri: str) -> Found:
+    client = store.client
+    if in_run := re.fullmatch(r"runs:/([^/]+)/(.+)", uri):
+        run_id, source = in_run[1], f"{client.get_run(in_run[1]).info.artifact_uri}/{in_run[2]}"
+    elif logged := re.fullmatch(r"models:/(m-\w+)", uri):
+        model = client.get_logged_model(logged[1])
+        run_id, source = model.source_run_id, f"{model.artifact_location}/artifacts/kqn"
+    elif named := re.fullmatch(r"models:/([^/@]+)(?:@(.+)|/(\d+))", uri):
+        name, alias, number = named.groups()
+        entry = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
+        uri, run_id = f"models:/{name}/{entry.version}", entry.run_id
+        source = f"{client.get_model_version_download_uri(name, entry.version)}/artifacts/kqn"
+    elif latest := re.fullmatch(r"models:/([^/@]+)/latest", uri):
+        number = max(int(entry.version) for entry in client.get_registered_model(latest[1]).latest_versions)
+        return _fetch(store, f"models:/{latest[1]}/{number}")
+    else:
+        raise InputError(f"{uri} is no model URI. Write models:/NAME@ALIAS, models:/NAME/VERSION or models:/m-ID.")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Location.of(mlflow.artifacts.download_artifacts(source, dst_path=scratch, tracking_uri=store.uri))
+        if not (folder / HEADER).is_file():
+            raise InputError(f"{uri} is not a kqn-dist model, or its files are gone.")
+        return SavedModel.load(folder, uri), uri, run_id
+
+
+def publish(store: Store, run_id: str, model: SavedModel, name: str, promote: bool) -> dict[str, Any]:
+    """Log and register a search's model, once however often this is called."""
+    client = store.client
+    logged = client.search_logged_models([store.experiment], f"source_run_id = '{run_id}'")
+    ready = [entry.model_id for entry in logged if entry.status == "READY"]
+    model_id = ready[0] if ready else _log(store, run_id, model)
+    uri = f"models:/{model_id}"
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    versions = [v for v in client.search_model_versions(f"run_id = '{run_id}'") if v.name == name]
+    entry = versions[0] if versions else client.create_model_version(name, uri, run_id, model_id=model_id)
+    holder = client.get_registered_model(name).aliases.get(CHAMPION)
+    if holder is None or promote:
+        client.set_registered_model_alias(name, CHAMPION, holder := entry.version)
+    return {"model": uri, "name": name, "version": int(entry.version), "champion": str(holder) == str(entry.version)}
+
+
+def _log(store: Store, run_id: str, model: SavedModel) -> str:
+    import pandas as pd
+
+    example = pd.DataFrame({"student_id": "example", "skill_id": model.skill_ids[0], "correct": [0, 1, 1]})
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(Location.of(scratch) / "kqn")
+        mlflow.pyfunc.save_model(
+            f"{scratch}/model",
+            python_model=str(Path(__file__).with_name("pyfunc.py")),
+            artifacts={"kqn": f"{scratch}/kqn"},
+            signature=_signature(),
+            input_example=example,
+            pip_requirements=[f"{package}=={version(package).split('+')[0]}" for package in ("kqn-dist", "mlflow", "torch")],
+        )
+        params = {key: str(value) for key, value in model.settings.items()}
+        logged = store.client.create_logged_model(store.experiment, "model", run_id, params=params)
+        store.client.log_model_artifacts(logged.model_id, f"{scratch}/model")
+    store.client.log_outputs(run_id, [mlflow.entities.LoggedModelOutput(logged.model_id, 0)])
+    store.client.finalize_logged_model(logged.model_id, "READY")
+    return str(logged.model_id)
+
+
+def _signature() -> Any:
+    """MLflow drops the columns that a signature lacks, so it lists all that order or join rows."""
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
+
+    known = LAYOUTS["generic"].columns
+    optional = dict.fromkeys(name for role in ("order", "item", "attempt", "row_key") for name in known[role])
+    required = ("student_id", "skill_id", "correct")
+    inputs = [ColSpec(AnyType(), name, name in required) for name in (*required, *optional)]  # type: ignore[no-untyped-call]
+    outputs = [ColSpec("string", "student_id"), ColSpec("string", "skill_id"), ColSpec("float", "probability")]
+    params = ParamSchema([ParamSpec("output", "string", "mastery")])
+    return ModelSignature(Schema(list(inputs)), Schema(list(outputs)), params)

@@ -1,0 +1,61 @@
+"""Cheap predictors that show whether the network is worth having."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kqn_dist.model.batch import Histories, offsets_of
+from kqn_dist.model.targets import Attempts, Targets
+from kqn_dist.training import metrics
+from kqn_dist.training.corpus import Corpus
+
+_FIT_RESPONSES = 2**20  # students are stored in hash order, so the first are a random sample
+
+
+def baseline_aucs(train: Corpus, test: Corpus, skills: int) -> dict[str, float | None]:
+    """The AUC on `test`, over the network's targets, of baselines fitted to `train`."""
+    from sklearn.linear_model import LogisticRegression
+
+    sample = train.head(_FIT_RESPONSES)
+    skill, correct = sample.tokens >> 1, sample.tokens & 1
+    right = np.bincount(skill, correct, skills) + correct.mean()  # one imagined average answer each
+    means = right / (np.bincount(skill, minlength=skills) + 1)
+    pfa = LogisticRegression(solver="newton-cg", tol=1e-3).fit(_pfa_features(sample, skills), correct)
+    return {
+        "skill mean": _auc(test, lambda chunk: np.log(means / (1 - means))[chunk.tokens >> 1]),
+        "PFA": _auc(test, lambda chunk: pfa.decision_function(_pfa_features(chunk, skills))),
+    }
+
+
+def _pfa_features(histories: Histories, skills: int) -> Any:
+    """Performance Factors Analysis: per skill, a difficulty and slopes on past successes and failures.
+
+    The counts enter as log(1 + count). An attempt lists a skill once, so they never include it.
+    """
+    from scipy.sparse import csr_array
+
+    skill, count = histories.tokens >> 1, len(histories.tokens)
+    pairs = histories.owners * skills + skill
+    order = np.argsort(pairs, kind="stable")
+    first = np.maximum.accumulate(np.arange(count) * (np.diff(pairs[order], prepend=-1) != 0))
+    correct_before = offsets_of(histories.tokens[order] & 1)[:-1]
+    successes = correct_before - correct_before[first]
+    values = np.ones((count, 3))
+    values[order, 1], values[order, 2] = np.log1p(successes), np.log1p(np.arange(count) - first - successes)
+    columns = 3 * skill[:, None] + np.arange(3, dtype=np.int32)
+    return csr_array((values.ravel(), columns.ravel(), np.arange(count + 1, dtype=np.int32) * 3), (count, 3 * skills))
+
+
+def _auc(test: Corpus, predict: Callable[[Histories], NDArray[Any]]) -> float | None:
+    logits, answers = [], []
+    for chunk in test:
+        if len(chunk.tokens):
+            attempts = Attempts.of(chunk)
+            targets = Targets.ask(chunk, attempts, attempts.states_before, np.arange(len(attempts.students)))
+            pooled = targets.pool(torch.as_tensor(predict(chunk), dtype=torch.float32)).numpy()
+            logits.append(pooled[attempts.positions > 0])
+            answers.append(attempts.correct[attempts.positions > 0])
+    return metrics.auc(np.concatenate(logits), np.concatenate(answers))

@@ -1,0 +1,130 @@
+"""One training run whose progress lives in a folder, so that any process can carry it on."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Literal
+
+import safetensors.torch
+from torch import Tensor
+
+from kqn_dist.errors import DivergedError
+from kqn_dist.model.network import Network
+from kqn_dist.settings import Settings
+from kqn_dist.storage import Location
+from kqn_dist.training.corpus import Corpus
+from kqn_dist.training.learner import Learner
+from kqn_dist.training.loop import Epoch, Trainer, best_epoch
+from kqn_dist.training.team import Team
+
+_CHECKPOINT, _OUTCOME, _NETWORK, _STOP = "checkpoint.safetensors", "outcome.json", "network.safetensors", "stop"
+_REPORT_SECONDS = 2.0
+
+Status = Literal["running", "finished", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    curve: list[Epoch]
+    error: str = ""
+
+    @property
+    def best(self) -> Epoch:
+        return best_epoch(self.curve)
+
+    @property
+    def seconds(self) -> float:
+        return sum(epoch.seconds for epoch in self.curve)
+
+
+@dataclass(frozen=True)
+class Trial:
+    folder: Location
+    settings: Settings
+    train: Corpus
+    valid: Corpus | None
+    skills: int
+    fingerprint: str
+    dkt: bool = False
+    input_vectors: Tensor | None = None
+    start: dict[str, Tensor] | None = None  # an earlier network's weights
+    checkpoint_seconds: float = 30.0
+    rungs: frozenset[int] = field(default_factory=frozenset)  # epochs after which it may be stopped
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def network_name(self) -> str:
+        return "KQN" if not self.dkt else "DKT" if self.input_vectors is None else "DKT+KQN"
+
+    def outcome(self) -> Outcome | None:
+        """How the trial ended, if it has."""
+        if not (self.folder / _OUTCOME).exists():
+            return None
+        stored = (self.folder / _OUTCOME).read_json()
+        return Outcome(stored["status"], [Epoch(**epoch) for epoch in stored["curve"]], stored["error"])
+
+    def network(self) -> Network:
+        """The weights of the best epoch of a trial that has ended."""
+        network = self._learner().network
+        network.load_state_dict(safetensors.torch.load((self.folder / _NETWORK).read()))
+        return network
+
+    @staticmethod
+    def ask_to_stop(folder: Location) -> None:
+        (folder / _STOP).write(b"stop")
+
+    def refit(self, everyone: Corpus) -> "Trial":
+        """The same training on all students, for as many epochs as validation chose."""
+        outcome = self.outcome()
+        assert outcome is not None
+        settings = replace(self.settings.suited_to(self.train.students), epochs=outcome.best.epoch)
+        folder = self.folder.parent / f"{self.name}-refit"
+        return replace(self, folder=folder, settings=settings, train=everyone, valid=None, rungs=frozenset())
+
+    def run(self, team: Team | None = None, report: Callable[[list[Epoch]], None] = lambda _: None) -> Outcome:
+        """Train from the last checkpoint on. Every worker of `team` calls `report` at the same epochs."""
+        team = team or Team()
+        outcome = self.outcome()
+        if outcome is not None:
+            # A resumed search's scheduler learns from these what a good trial looks like.
+            for epoch in sorted(rung for rung in self.rungs if rung <= len(outcome.curve)):
+                report(outcome.curve[:epoch])
+            return outcome
+        trainer = Trainer(self.settings, self._learner(), self.train, self.valid, team)
+        if (self.folder / _CHECKPOINT).exists():
+            trainer.restore((self.folder / _CHECKPOINT).read(), self.fingerprint)
+        team.any(False)  # nobody writes before everybody has read
+        try:
+            outcome = Outcome(self._train(trainer, team, report), trainer.curve)
+        except DivergedError as error:
+            outcome = Outcome("failed", trainer.curve, str(error))
+        if team.rank == 0:
+            if outcome.status != "failed":
+                (self.folder / _NETWORK).write(safetensors.torch.save(trainer.best_network().state_dict()))
+            (self.folder / _OUTCOME).write_json(asdict(outcome))
+            (self.folder / _CHECKPOINT).remove()
+        return outcome
+
+    def _train(self, trainer: Trainer, team: Team, report: Callable[[list[Epoch]], None]) -> Status:
+        saved = reported = time.monotonic()
+        while not trainer.finished:
+            at_rung = trainer.run_epoch().epoch in self.rungs
+            if team.any(at_rung or time.monotonic() - reported >= _REPORT_SECONDS):
+                report(trainer.curve)
+                reported = time.monotonic()
+            if self.rungs and team.any(team.rank == 0 and (self.folder / _STOP).exists()):
+                return "finished" if trainer.finished else "stopped"
+            if team.rank == 0 and time.monotonic() - saved >= self.checkpoint_seconds:
+                (self.folder / _CHECKPOINT).write(trainer.checkpoint(self.fingerprint))
+                saved = time.monotonic()
+        return "finished"
+
+    def _learner(self) -> Learner:
+        learner = Learner.new(self.settings, self.skills, self.dkt, self.input_vectors)
+        if self.start is not None:
+            learner.start_from(self.start)
+        return learner

@@ -1,0 +1,1 @@
+"""What each command does, from the layers below and with no terminal in sight."""

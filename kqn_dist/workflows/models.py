@@ -1,0 +1,28 @@
+"""Finding the model that a user names."""
+
+from dataclasses import dataclass
+
+from kqn_dist.errors import InputError
+from kqn_dist.model.saved import HEADER, SavedModel
+from kqn_dist.storage import Location
+
+
+@dataclass(frozen=True)
+class Named:
+    model: SavedModel
+    uri: str  # of this very model, where an alias was asked for
+    run_id: str | None = None
+
+
+def find_model(name: str) -> Named:
+    """`name` is an MLflow URI or a model folder, ours or MLflow's."""
+    if name.startswith(("models:", "runs:")):
+        from kqn_dist.tracking.models import fetch
+        from kqn_dist.tracking.store import Store
+
+        return Named(*fetch(Store(), name))
+    folder = Location.of(name)
+    for candidate in (folder, folder / "artifacts" / "kqn"):
+        if not folder.is_file() and (candidate / HEADER).is_file():
+            return Named(SavedModel.load(candidate), str(folder))
+    raise InputError(f"No model at {name}. Give a model folder, or a URI such as models:/kqn@champion.")
