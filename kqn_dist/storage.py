@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -198,8 +197,3 @@ def parquet_bytes(table: Any, **options: Any) -> Any:
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, **options)
     return sink.getvalue()
-
-
-def copy_folder(source: Location, target: Path) -> None:
-    for name in source.files():
-        Location.of(target / name).write((source / name).read_buffer())

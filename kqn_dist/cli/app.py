@@ -118,7 +118,7 @@ def report(
     clusters: Annotated[int | None, Option(min=1, metavar="N", help="By default, chosen by silhouette.")] = None,
     true_clusters: Annotated[str | None, Option(metavar="FILE", help="Known labels of the skills, for ARI.")] = None,
     linkage: Annotated[Literal["average", "centroid", "complete", "median", "single", "ward", "weighted"], Option(help="How clusters merge.")] = "ward",
-    distance: Annotated[Literal["behaviour", "cosine", "euclidean"], Option(help="What skills are clustered by.")] = "behaviour",
+    distance: Annotated[Literal["influence", "cosine", "euclidean"], Option(help="What skills are clustered by.")] = "influence",
     permutations: Annotated[int, Option(min=1, max=1_000_000, help="For each Mantel test.")] = 999,
     seed: Annotated[int, Option(min=0, help="For the permutations.")] = 0,
     min_responses: Annotated[int, Option(min=0, help="Skills with fewer are left out.")] = 20,

@@ -31,6 +31,11 @@ class Drop:
     rows: int
     example: tuple[int, int]  # the source and line of the first
 
+    @classmethod
+    def of(cls, sources: NDArray[Any], lines: NDArray[Any]) -> "Drop":
+        source = sources.min()
+        return cls(len(lines), (int(source), int(lines[sources == source].min())))
+
 
 def add_drops(tallies: Iterable[Mapping[str, Drop]]) -> dict[str, Drop]:
     total: dict[str, Drop] = {}
@@ -118,9 +123,7 @@ class _Cleaner:
 
     def _drop(self, reason: str, rows: NDArray[np.bool_]) -> None:
         if (rows := rows & self.keep).any():
-            first = int(rows.argmax())
-            example = (self.table["source"][first].as_py(), self.table["line"][first].as_py())
-            self.drops[reason] = Drop(int(rows.sum()), example)
+            self.drops[reason] = Drop.of(self.table["source"].to_numpy()[rows], self.table["line"].to_numpy()[rows])
             self.keep &= ~rows
 
     def _flag(self, role: str) -> NDArray[np.bool_]:

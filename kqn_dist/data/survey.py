@@ -209,8 +209,8 @@ def _check_drops(findings: Findings, rows: int, where: Sequence[str]) -> None:
 
 
 def _dropped(reason: str, rows: pl.DataFrame) -> dict[str, Drop]:
-    places = rows.select("source", "line").unique().sort("source", "line")
-    return {reason: Drop(len(places), (places[0, 0], places[0, 1]))} if len(places) else {}
+    places = rows.select("source", "line").unique()
+    return {reason: Drop.of(places["source"].to_numpy(), places["line"].to_numpy())} if len(places) else {}
 
 
 def _counts(shard: Shard) -> dict[str, dict[str, int]]:

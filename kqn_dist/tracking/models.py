@@ -63,6 +63,7 @@ def _fetch(store: Store, uri: str) -> Found:
 def publish(store: Store, run_id: str, model: SavedModel, name: str, promote: bool) -> dict[str, Any]:
     """Log and register a search's model, once however often this is called."""
     client = store.client
+    mlflow.set_tracking_uri(store.uri)  # registering looks the logged model up there, not in the client
     logged = client.search_logged_models([store.experiment], f"source_run_id = '{run_id}'")
     ready = [entry.model_id for entry in logged if entry.status == "READY"]
     model_id = ready[0] if ready else _log(store, run_id, model)

@@ -1,7 +1,9 @@
-"""Finding the model that a user names."""
+"""Finding the model, and the skills of it, that a user names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kqn_dist.data import lookups
 from kqn_dist.errors import InputError
 from kqn_dist.model.saved import HEADER, SavedModel
 from kqn_dist.storage import Location
@@ -26,3 +28,18 @@ def find_model(name: str) -> Named:
         if not folder.is_file() and (candidate / HEADER).is_file():
             return Named(SavedModel.load(candidate), str(folder))
     raise InputError(f"No model at {name}. Give a model folder, or a URI such as models:/kqn@champion.")
+
+
+def listed_skills(values: Sequence[str] | None, model: SavedModel, encoding: str | None) -> list[str] | None:
+    """Each value is one of the model's skills, a file of them, or a comma list of them."""
+    if not values:
+        return None
+    known, skills = set(model.skill_ids), []
+    for value in values:
+        if value in known:
+            skills.append(value)
+        elif len(value) < 250 and Location.of(value).is_file():
+            skills += lookups.skill_list(value, encoding)
+        else:
+            skills += [skill.strip() for skill in value.split(",")]
+    return skills

@@ -12,7 +12,6 @@ from typing import Any
 from kqn_dist.data import lookups
 from kqn_dist.data.options import ReadOptions
 from kqn_dist.errors import InputError, KqnError
-from kqn_dist.model.saved import SavedModel
 from kqn_dist.publishing import MANIFEST
 from kqn_dist.scoring import model as measuring
 from kqn_dist.scoring.job import Job, Wishes
@@ -21,7 +20,7 @@ from kqn_dist.storage import Location
 from kqn_dist.tracking import runs
 from kqn_dist.tracking.store import Store, UnreachableError
 from kqn_dist.workflows.context import Context
-from kqn_dist.workflows.models import find_model
+from kqn_dist.workflows.models import find_model, listed_skills
 
 RAY_EFFORT = 10_000_000
 """Less work than this many responses is done in this process sooner than Ray could start."""
@@ -37,21 +36,6 @@ class Request:
     earlier: str | None = None
     overwrite: bool = False
     groups: str | None = None
-
-
-def listed_skills(values: Sequence[str] | None, model: SavedModel, encoding: str | None) -> list[str] | None:
-    """Each value is one of the model's skills, a file of them, or a comma list of them."""
-    if not values:
-        return None
-    known, skills = set(model.skill_ids), []
-    for value in values:
-        if value in known:
-            skills.append(value)
-        elif len(value) < 250 and Location.of(value).is_file():
-            skills += lookups.skill_list(value, encoding)
-        else:
-            skills += [skill.strip() for skill in value.split(",")]
-    return skills
 
 
 def score(request: Request, context: Context) -> dict[str, Any]:

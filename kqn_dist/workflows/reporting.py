@@ -1,0 +1,112 @@
+"""`kqn-dist report` and `kqn-dist trace`."""
+
+import tempfile
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kqn_dist.analysis import figures, tracing
+from kqn_dist.data import lookups
+from kqn_dist.data.options import ReadOptions
+from kqn_dist.data.preparing import Spread
+from kqn_dist.errors import InputError
+from kqn_dist.publishing import Format
+from kqn_dist.scoring.writing import csv_bytes
+from kqn_dist.storage import Location, parquet_bytes
+from kqn_dist.workflows.context import Context
+from kqn_dist.workflows.models import find_model, listed_skills
+
+if TYPE_CHECKING:
+    from kqn_dist.analysis.study import Choices
+
+REPORT = Format("report", 1)
+PAGE = "report.html"
+RAY_SECONDS = 120
+"""Less work than this on one core is done in this process sooner than Ray would help."""
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    compare: Sequence[str]
+    tune_run: str | None
+    out: str
+    choices: "Choices"
+    true_clusters: str | None = None
+    skill_names: str | None = None
+    overwrite: bool = False
+
+
+def report(request: Request, context: Context) -> dict[str, Any]:
+    from kqn_dist.analysis import page, study, tables
+    from kqn_dist.tracking import runs
+    from kqn_dist.tracking.store import Store
+
+    out, choices = Location.of(request.out), request.choices
+    REPORT.check_target(out, request.overwrite)
+    names = [*filter(None, [request.model]), *request.compare]
+    if request.tune_run:
+        names += runs.best_trial_models(Store(), request.tune_run)
+    if not (request.model or request.tune_run):
+        raise InputError("Name a model with --model, or a search with --tune-run.")
+    found = [find_model(name) for name in names]
+    models = [named.model for named in found]
+    if request.skill_names:
+        given = lookups.skill_names(request.skill_names, None, set(models[0].skill_ids))
+        labels = [given.get(skill, old) for skill, old in zip(models[0].skill_ids, models[0].skill_names, strict=True)]
+        models[0] = replace(models[0], skill_names=labels)
+    subjects = [study.Subject.of(name, model, choices.min_responses) for name, model in zip(names, models, strict=True)]
+    truth = lookups.true_clusters(request.true_clusters) if request.true_clusters else None
+    study.check(subjects, choices, truth)
+
+    context.require_shared(out, "--out")
+    spread: Spread = map
+    # Each task at 10,000 skills holds about 2 GB, so one machine takes those one at a time.
+    if context.address is not None or (study.effort(subjects, choices) > RAY_SECONDS and len(subjects[0].usable) < 5000):
+        context.connect()
+        from kqn_dist.cluster.tasks import spread
+    context.progress.stage("Clustering and comparing")
+    done = study.study(subjects, choices, truth, spread)
+    context.progress.stage("Drawing")
+    frames = tables.tables(done)
+    with REPORT.drafting(out) as desk:
+        REPORT.check_target(out, request.overwrite)
+        draft, _ = desk.open(uuid.uuid4().hex)
+        (draft / PAGE).write(page.render(done, frames).encode())
+        for name, frame in frames.items():
+            (draft / f"{name}.parquet").write(parquet_bytes(frame.to_arrow()))
+            (draft / f"{name}.csv").write(csv_bytes(frame))
+        files = desk.commit(draft, {"models": [named.uri for named in found], "choices": vars(choices)})["files"]
+
+    if run_id := found[0].run_id:
+        context.progress.stage("Logging to MLflow")
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in files:
+                (Location.of(scratch) / name).write((out / name).read_buffer())
+            runs.log_folder(Store(), run_id, Path(scratch), "report")
+    return {
+        "clusters": dict(zip(subjects[0].ids, done.labels.tolist(), strict=True)),
+        "excluded": subjects[0].excluded,
+        "ari": done.ari,
+        "stability": done.stability,
+        "linkages": done.linkages,
+        "comparisons": done.comparisons,
+        "mantel": done.mantel,
+        "page": (out / PAGE).shown,
+        "run_id": run_id,
+    }
+
+
+def trace(
+    inputs: Sequence[str], options: ReadOptions, model: str, student: str, out: str, skills: Sequence[str] | None, context: Context
+) -> dict[str, Any]:
+    if not out.lower().endswith((".png", ".svg")):
+        raise InputError(f"--out must end in .png or .svg, which {out} does not.")
+    saved = find_model(model).model
+    dataset = context.dataset(inputs, options)
+    context.progress.stage("Drawing")
+    traced = tracing.trace_of(saved, dataset, student, listed_skills(skills, saved, options.encoding))
+    figures.save_figure(figures.trace_figure(traced, out.lower().endswith(".png")), Location.of(out))
+    return {"out": out, "attempts": len(traced.correct), "skills": len(traced.skills)}

@@ -1,0 +1,109 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from polars.testing import assert_frame_equal
+from typer.testing import CliRunner
+
+from kqn_dist.cli.app import app
+from kqn_dist.data.options import ReadOptions
+from kqn_dist.data.preparing import read_log
+
+ROOT = Path(__file__).parent.parent
+KQN = str(Path(sys.executable).with_name("kqn-dist"))
+SMALL = ["--set=rnn_hidden=16", "--set=dim=8", "--set=mlp_hidden=8"]
+
+
+def cli(*arguments):
+    """Run a command that needs no Ray in this process, and give its JSON result."""
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"])
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def refusal(*arguments):
+    """The one line with which a command refuses."""
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    return checked_refusal(result.exit_code, result.stdout, result.stderr)
+
+
+def checked_refusal(status, stdout, stderr):
+    assert (status, stdout) == (2, ""), stderr
+    assert "Traceback" not in stderr
+    assert stderr.splitlines()[-1].startswith("Error: ")
+    return stderr.splitlines()[-1]
+
+
+def start(*arguments, **options):
+    """A command in a process of its own, as Ray needs."""
+    options["env"] = os.environ | options.get("env", {})
+    return subprocess.Popen([KQN, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process, timeout=400):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.terminate()
+    log = stderr.rpartition("The full log is in ")[2].strip()
+    assert process.returncode == 0, stderr + (Path(log).read_text()[-6000:] if os.path.isfile(log) else "")
+    return json.loads(stdout)
+
+
+def run(*arguments, **options):
+    return finish(start(*arguments, "--json", **options))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def write(name, content, encoding="utf-8"):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+    return str(path)
+
+
+def read(data, **options):
+    return read_log(data, ReadOptions(**options))
+
+
+def attempts(data, **options):
+    """Each student's attempts in order, as text such as "a+b:1 c:0"."""
+    dataset, found = read(data, **options), {}
+    for shard in dataset:
+        students = shard.students["student_id"].gather(shard.histories().owners)
+        for student, (skill, correct, opens) in zip(students, shard.rows.select("skill", "correct", "start").rows(), strict=True):
+            mine = found.setdefault(student, [])
+            mine += [([], int(correct))] * opens
+            mine[-1][0].append(dataset.skills.ids[skill])
+    return {student: " ".join(f"{'+'.join(s)}:{c}" for s, c in mine) for student, mine in found.items()}
+
+
+def table(folder, name):
+    return pl.read_parquet(f"{folder}/{name}/*.parquet")
+
+
+def assert_close(actual, expected, keys=("student_id", "skill_id")):
+    assert_frame_equal(actual.sort(keys), expected.sort(keys), rel_tol=0, abs_tol=1e-5)
+
+
+def multi_skill_log(students, length, seed=0, skills=12):
+    """Coin-flip answers, each spread over 2 or 3 skill rows."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for student in range(students):
+        for step in range(length):
+            shared = (int(rng.integers(2)), 1_700_000_000 + 7 * step, f"q{rng.integers(99)}", f"{student}-{step}")
+            rows += [(f"s{seed}-{student}", f"k{k + 1}", *shared) for k in rng.permutation(skills)[: rng.integers(2, 4)]]
+    return pl.DataFrame(rows, ["student_id", "skill_id", "correct", "timestamp", "item_id", "attempt_id"], orient="row")

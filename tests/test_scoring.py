@@ -1,0 +1,210 @@
+"""`score`, `evaluate` and the Python model, in this process."""
+
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+import kqn_dist
+from kqn_dist import InputError
+from kqn_dist.data import shards
+from kqn_dist.scoring.job import Job
+from kqn_dist.scoring.results import SCORES
+from kqn_dist.storage import Location
+from tests.helpers import assert_close, cli, multi_skill_log, refusal, table, write
+
+pytestmark = pytest.mark.usefixtures("store")
+
+
+@pytest.fixture
+def score(models):
+    return lambda *arguments: ["score", *arguments, "--model", models["lstm"]]
+
+
+def test_tables_equal_the_python_model(score, model, log, log_file, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_RESPONSES", 2000)
+    result = cli(*score(log_file, "--out=out", "--predictions"))
+    assert (result["students"], result["responses"], result["unknown_skill_responses"]) == (300, len(log), 0)
+    assert result["shards"] > 2
+    assert result["auc"] == pytest.approx(model.evaluate(log)["auc"], abs=1e-4)
+    mastery = table("out", "mastery")
+    assert_close(mastery, model.mastery(log))
+    assert_close(table("out", "predictions"), model.predict(log_file), ["student_id", "position"])
+    counted = log.group_by("student_id", "skill_id").agg(attempts=pl.len().cast(pl.Int32))
+    assert_close(mastery.filter(pl.col("attempts") > 0).select(counted.columns), counted)
+    states, vectors = table("out", "states"), model.skill_vectors()
+    logits = np.array(states["knowledge_state"].to_list()) @ vectors["vector"].to_numpy().T
+    np.testing.assert_allclose(1 / (1 + np.exp(-logits.ravel())), mastery["probability"], atol=1e-5)
+    np.testing.assert_allclose(np.linalg.norm(vectors["vector"].to_numpy(), axis=1), 1, atol=1e-5)
+    resumed = model.student(states["recurrent_state"][0])
+    np.testing.assert_allclose(resumed.probabilities(), mastery["probability"][:12], atol=1e-5)
+
+
+@pytest.mark.parametrize("rnn", ["lstm", "gru"])
+def test_answer_by_answer_equals_the_batch(models, rnn):
+    model, log = kqn_dist.load(models[rnn]), multi_skill_log(1, 25)
+    predicted, student = model.predict(log), model.student()
+    for (position,), rows in predicted.group_by("position", maintain_order=True):
+        assert student.probability(rows["skill_id"]) == pytest.approx(rows["attempt_probability"][0], abs=1e-5)
+        assert [student.probability(skill) for skill in rows["skill_id"]] == pytest.approx(rows["probability"], abs=1e-5)
+        student = model.student(student.state)
+        assert student.update([*rows["skill_id"].reverse(), "unheard of"], rows["correct"][0]) == len(rows)
+        assert rows["attempt_id"].to_list() == [f"0-{position}"] * len(rows)
+    np.testing.assert_allclose(student.probabilities(), model.mastery(log)["probability"], atol=1e-5)
+    with pytest.raises(InputError, match="damaged"):
+        model.student(student.state.tobytes()[:-4])
+
+
+def test_predictions_join_back_by_the_users_keys(model):
+    log = multi_skill_log(5, 6).rename({"item_id": "problem_id"}).with_row_index("row_id")
+    log = log.with_columns(pl.from_epoch("timestamp").dt.cast_time_unit("us"), pl.col("row_id").cast(pl.String)).sample(fraction=1, shuffle=True, seed=0)
+    log.write_csv("log.csv")
+    predicted = model.predict("log.csv").sort("line")
+    assert predicted["line"].to_list() == list(range(2, len(log) + 2))
+    assert predicted.select(log.columns).equals(log)
+
+
+def test_unknown_skills_are_skipped_and_counted(score, model, log):
+    odd = pl.DataFrame({"student_id": ["s1", "lost", "single"], "skill_id": ["?", "?", "k1"], "correct": 1, "timestamp": 5}).cast(log.schema)
+    pl.concat([log, odd]).write_csv("log.csv")
+    result = cli(*score("log.csv", "--out=out", "--predictions"))
+    assert (result["students"], result["unknown_skill_responses"], result["starting_state_students"]) == (302, 2, 1)
+    predictions, mastery = table("out", "predictions"), table("out", "mastery")
+    assert predictions.filter(pl.col("probability").is_null())["skill_id"].to_list() == ["?", "?"]
+    assert predictions.filter(student_id="s1")["position"].to_list() == list(range(len(log.filter(student_id="s1")) + 1))
+    assert_close(mastery.filter(student_id="s1"), model.mastery(log.filter(student_id="s1")))
+    lost = mastery.filter("from_starting_state")
+    assert set(lost["student_id"]) == {"lost"}
+    np.testing.assert_allclose(lost["probability"], model.student().probabilities(), atol=1e-6)
+    log.with_columns(skill_id="x" + pl.col("skill_id")).write_csv("other.csv")
+    assert "wrong model" in refusal(*score("other.csv", "--out=none"))
+    assert not os.path.exists("none")
+
+
+def test_skills_recommendations_and_groups(score, model, log, log_file, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_RESPONSES", 3000)
+    classes = pl.DataFrame({"student_id": [f"s{i}" for i in (*range(1, 400), 1)], "class": [f"c{i % 7}" for i in range(400)]})
+    classes.write_csv("classes.csv")
+    options = ["--skills=k1,k2", "--skills=k3", "--recommend=2", "--target=0.6", "--candidates", write("c.txt", "k3\nk4\nk5\nk6\n")]
+    cli(*score(log_file, "--out=out", "--groups=classes.csv", *options))
+    full = model.mastery(log)
+    mastery = full.filter(pl.col("skill_id").is_in(["k1", "k2", "k3"]))
+    assert_close(table("out", "mastery"), mastery)
+    ranked = full.filter(pl.col("skill_id").is_in(["k3", "k4", "k5", "k6"])).with_columns(
+        rank=(pl.col("probability") - 0.6).abs().rank("ordinal").over("student_id").cast(pl.Int32)
+    )
+    assert_close(table("out", "recommendations"), ranked.filter(pl.col("rank") <= 2).select("student_id", "rank", "skill_id", "probability"))
+    means = mastery.join(classes.unique(), "student_id").group_by(pl.col("class").alias("group_id"), "skill_id")
+    assert_close(table("out", "groups"), means.agg(pl.col("probability").mean(), students=pl.len().cast(pl.Int64)), ["group_id", "skill_id"])
+    assert "no skill 'k99'" in refusal(*score(log_file, "--out=none", "--skills=k99"))
+    assert "--groups" in refusal(*score(log_file, "--out=none", "--groups", write("g.csv", "student_id,class\nnobody,a\n")))
+
+
+def test_csv_is_safe_in_a_spreadsheet(score):
+    names = ["=1+1", "@SUM(A1)", "-2", "+x", "Zoë"]
+    pl.DataFrame({"student_id": names, "skill_id": "k1", "correct": 1}).write_csv("log.csv")
+    cli(*score("log.csv", "--out=out", "--format=csv"))
+    content = Path("out/mastery/part-00000.csv").read_bytes()
+    assert content.startswith(b"\xef\xbb\xbf")
+    assert {row["student_id"] for row in csv.DictReader(content.decode("utf-8-sig").splitlines())} == {"Zoë", *(f"'{n}" for n in names[:4])}
+
+
+def test_out_is_never_mixed_or_lost(score, log_file):
+    write("mine/mastery/old.parquet", "keep")
+    assert "old.parquet" in refusal(*score(log_file, "--out=mine", "--overwrite"))
+    cli(*score(log_file, "--out=out", "--predictions"))
+    assert "--overwrite" in refusal(*score(log_file, "--out=out"))
+    cli(*score(log_file, "--out=out", "--overwrite"))
+    assert not os.path.exists("out/predictions")
+    write("out/mastery/notes.txt", "keep")
+    assert "notes.txt" in refusal(*score(log_file, "--out=out", "--overwrite"))
+    with SCORES.drafting(Location.of("busy")):
+        assert "Another run" in refusal(*score(log_file, "--out=busy"))
+
+
+def test_a_full_disk_keeps_the_earlier_result_and_the_finished_shards(score, log, log_file, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_RESPONSES", 2000)
+    log.head(100).write_csv("few.csv")
+    cli(*score("few.csv", "--out=out"))
+    before, real, scored = table("out", "mastery"), Job.score_shard, []
+
+    def until_full(job, draft, scratch, index):
+        scored.append(index)
+        if len(scored) == 4:
+            (draft / "mastery/.torn.part").write(b"x")
+            with open("/dev/full", "wb", 0) as full:
+                full.write(b"x")
+        return real(job, draft, scratch, index)
+
+    monkeypatch.setattr(Job, "score_shard", until_full)
+    with pytest.raises(AssertionError, match="No space left"):
+        cli(*score(log_file, "--out=out", "--overwrite"))
+    assert table("out", "mastery").equals(before)
+    result = cli(*score(log_file, "--out=out", "--overwrite"))
+    assert (result["resumed_shards"], scored[3:]) == (3, [3, *range(3, result["shards"])])
+    assert table("out", "states")["student_id"].sort().equals(log["student_id"].unique().sort())
+    assert sorted(os.listdir("out/mastery")) == [f"part-{i:05}.parquet" for i in range(result["shards"])]
+
+
+def test_a_commit_that_is_cut_off_anywhere_is_finished_by_the_next_reader(monkeypatch):
+    real = Location.move_to
+
+    def publish(out, text):
+        with SCORES.drafting(out) as desk:
+            draft, _ = desk.open(text)
+            for name in ("a/1", "a/2", f"{text}/1"):
+                (draft / name).write(text.encode())
+            desk.commit(draft, {"id": text})
+
+    seen = []
+    for allowed in range(14):
+        out, moves = Location.of(f"out{allowed}"), iter(range(allowed))
+        publish(out, "old")
+        with monkeypatch.context() as patch:
+            patch.setattr(Location, "move_to", lambda a, b, moves=moves: (next(moves), real(a, b)))
+            try:  # noqa: SIM105
+                publish(out, "new")
+            except (StopIteration, RuntimeError):
+                pass
+        manifest = SCORES.read(out)
+        seen.append(manifest["id"])
+        assert {name for name in out.files() if name[0] != "."} == {*manifest["files"], "manifest.json"}
+        assert {(out / name).read().decode() for name in manifest["files"]} == {manifest["id"]}
+    assert (seen[0], seen[-1]) == ("old", "new")
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "skill_vectors.parquet", "model.json"])
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]], ids=["cut", "bit"])
+def test_a_damaged_model_never_scores(models, log_file, name, damage):
+    file = Path(shutil.copytree(models["gru"], "copy")) / name
+    file.write_bytes(damage(file.read_bytes()))
+    assert "damaged" in refusal("score", log_file, "--model=copy", "--out=out")
+    assert not os.path.exists("out")
+
+
+def test_runs_are_logged_without_students(score, models, store, log, log_file):
+    run = store.client.get_run(cli(*score(log_file, "--out=out"))["run_id"])
+    assert run.data.params["model"] == str(models["lstm"])
+    assert (run.data.metrics["responses"], run.data.metrics["unknown_skill_share"]) == (len(log), 0)
+    assert run.data.metrics["auc"] > 0.6
+    assert run.data.metrics["responses_per_second"] > 0
+    assert "s17" not in json.dumps(run.to_dictionary(), default=str)
+    assert store.client.list_artifacts(run.info.run_id) == []
+
+
+def test_evaluate(models, store, log, log_file):
+    result = cli("evaluate", log_file, "--model", models["gru"])
+    assert result["targets"] == len(log) - 300
+    assert result["auc_interval"][0] < result["auc"] < result["auc_interval"][1]
+    assert result["later_auc"] > 0.55
+    assert result["by_history"][0]["targets"] == 300
+    for slices in ("by_history", "by_skill"):
+        assert sum(row["targets"] for row in result[slices]) == len(log)
+    assert "calibration.png" in [file.path for file in store.client.list_artifacts(result["run_id"])]
+    log.with_columns(correct=1).write_csv("right.csv")
+    assert "all correct" in refusal("evaluate", "right.csv", "--model", models["gru"])

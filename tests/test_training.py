@@ -1,0 +1,205 @@
+"""The loop, the objective and the measures, without Ray."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from sklearn import metrics as sk
+
+import kqn_dist
+from kqn_dist import InputError
+from kqn_dist.data import shards, simulation
+from kqn_dist.model import recurrence
+from kqn_dist.model.batch import Queries
+from kqn_dist.settings import Settings
+from kqn_dist.storage import Location
+from kqn_dist.training import corpus, evaluation, metrics, objective
+from kqn_dist.training.baselines import baseline_aucs
+from kqn_dist.training.learner import Learner
+from kqn_dist.training.loop import Trainer
+from kqn_dist.workflows.material import Material
+from tests.helpers import assert_close, cli, multi_skill_log, read
+
+TINY = {"rnn_hidden": 16, "dim": 8, "mlp_hidden": 8, "epochs": 3}
+
+
+def trial(log, folder="trial", **values):
+    return Material.of(read(log)).trial(Location.of(folder), Settings.of(TINY | values))
+
+
+def test_the_same_seed_gives_the_same_model(log):
+    digests = [kqn_dist.fit(log, seed=seed, **TINY).saved.digest for seed in (1, 1, 2)]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_the_network_learns_and_beats_the_skill_mean(log):
+    one = trial(log, epochs=12)
+    aucs = baseline_aucs(one.train, one.valid, one.skills)
+    assert one.run().best.valid_auc > aucs["skill mean"] + 0.03
+    assert aucs["PFA"] > aucs["skill mean"] > 0.55
+
+
+def test_early_stopping_keeps_the_best_epoch(log):
+    one = trial(log, epochs=200, patience=2, learning_rate=0.05)
+    outcome = one.run()
+    assert len(outcome.curve) == outcome.best.epoch + 2
+    measured = evaluation.summarise(evaluation.predict(one.network().weights(), one.valid))
+    assert measured["auc"] == pytest.approx(outcome.best.valid_auc, abs=1e-5)
+
+
+@pytest.mark.parametrize("columns", [["attempt_id"], ["item_id", "timestamp"], ["timestamp"], ["item_id"]])
+def test_multi_skill_attempts_do_not_leak(columns):
+    train, test = (multi_skill_log(250, 30, seed).select("student_id", "skill_id", "correct", *columns) for seed in (0, 1))
+    measures = kqn_dist.fit(train, **TINY).evaluate(test)
+    assert measures["targets"] == pytest.approx(250 * 29, rel=0.01)
+    assert measures["auc"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_the_same_rows_as_separate_answers_would_leak():
+    train, test = (multi_skill_log(250, 30, seed).select("student_id", "skill_id", "correct") for seed in (0, 1))
+    assert kqn_dist.fit(train, **TINY).evaluate(test)["auc"] > 0.8
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_a_resumed_trial_equals_an_uninterrupted_one(log, recipe):
+    whole = trial(log, "whole", recipe=recipe, epochs=5, patience=0)
+    broken = replace(whole, folder=Location.of("broken"), checkpoint_seconds=0, rungs=frozenset([3]))
+
+    def die(curve):
+        if len(curve) == 3:
+            raise KeyboardInterrupt
+
+    whole.run()
+    with pytest.raises(KeyboardInterrupt):
+        broken.run(report=die)
+    with pytest.raises(ValueError, match="other data"):
+        replace(broken, fingerprint="other").run()
+    broken.run()
+    torch.testing.assert_close(broken.network().state_dict(), whole.network().state_dict(), rtol=0, atol=0)
+
+
+def test_divergence_fails_the_trial_with_its_reason(log):
+    outcome = trial(log, learning_rate=1e30).run()
+    assert outcome.status == "failed"
+    assert "non-finite" in outcome.error
+
+
+def test_the_paper_recipe_is_the_papers_loss(log):
+    settings = Settings.of(TINY | {"recipe": "paper", "dropout": 0})
+    batch, learner = read(log).shard(0).histories(), Learner.new(settings, 12)
+    loss = objective.summed_loss(learner, settings, batch, np.zeros(len(batch), np.uint64), objective.dropout_masks(settings, np.random.default_rng(0)))
+    measures = evaluation.summarise(evaluation.predict(learner.weights(), [batch]))
+    assert objective.count_targets(settings, batch) == measures["targets"] == len(log) - 300
+    assert loss.item() / measures["targets"] == pytest.approx(measures["log_loss"], rel=1e-5)
+
+
+def test_dropout_keeps_the_stated_share():
+    masks = objective.dropout_masks(Settings.of({"recipe": "paper"}), np.random.default_rng(0))
+    assert (masks > 0).mean() == pytest.approx(0.6, abs=0.03)
+    assert masks.max() == pytest.approx(1 / 0.6)
+
+
+def test_many_skills_train_only_the_rows_in_use(monkeypatch):
+    dataset = read(pl.concat(simulation.simulate(400, skills=600, mean_length=20)))
+    settings, batch = Settings.of(TINY), dataset.shard(0).histories().take(np.arange(9))
+    masks, gradients = objective.dropout_masks(settings, np.random.default_rng(0)), []
+    for compact in (objective._compact, lambda batch, _: (None, batch)):
+        monkeypatch.setattr(objective, "_compact", compact)
+        learner = Learner.new(settings, 600)
+        objective.summed_loss(learner, settings, batch, np.arange(9, dtype=np.uint64), masks).backward()
+        gradients.append([p.grad for p in learner.parameters()])
+    assert any(gradient.is_sparse for gradient in gradients[0])
+    torch.testing.assert_close([gradient.to_dense() for gradient in gradients[0]], gradients[1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"dkt": True}, {"dkt": True, "input_vectors": torch.rand(12, 5)}])
+def test_shared_inputs_fold_into_the_plain_network(log, options):
+    one, learner = trial(log), Learner.new(Settings.of(TINY), 12, **options)
+    Trainer(one.settings, learner, one.train, None).run_epoch()
+    torch.testing.assert_close(learner.export().weights(), learner.weights())
+
+
+def test_continuing_from_a_model_starts_as_that_model_and_adds_skills(log, model):
+    more = pl.concat([log, log.head(900).with_columns(skill_id=pl.lit("a new one"), timestamp=pl.col("timestamp") + 1)])
+    material = Material.of(read(more), model.saved)
+    one = material.trial(Location.of("trial"), Settings.of(model.settings | {"learning_rate": 1e-9, "epochs": 1, "weight_decay": 0}))
+    one.run()
+    continued = kqn_dist.Model(material.model(one.network(), one.settings, one.train))
+    assert continued.skill_ids == [*model.skill_ids, "a new one"]
+    assert_close(continued.mastery(log, model.skill_ids), model.mastery(log))
+
+
+def test_streamed_epochs_see_every_student_once_in_a_new_order(log_file, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_RESPONSES", 600)
+    monkeypatch.setattr(corpus, "WINDOW", 2500)
+    cli("prepare", log_file, "--out", "out")
+    dataset = read("out")
+    students = dataset.corpus(dataset.skills.ids)
+
+    def histories(batches):
+        return [t.tobytes() for batch in batches for t in np.split(batch.tokens, batch.offsets[1:-1])]
+
+    first, second = (histories(students.batches(16, np.random.default_rng(seed))) for seed in (0, 1))
+    assert sorted(first) == sorted(second) == sorted(histories(shard.histories() for shard in dataset))
+    assert set(first[:50]) != set(second[:50])
+    assert "_whole" not in vars(students)
+
+
+def test_measures_agree_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=20_000).round(1).astype(np.float32)
+    chance = 1 / (1 + np.exp(-logits))
+    correct = rng.random(len(logits)) < chance
+    assert metrics.auc(logits, correct) == pytest.approx(sk.roc_auc_score(correct, logits), abs=1e-12)
+    assert metrics.log_loss(logits, correct) == pytest.approx(sk.log_loss(correct, chance), abs=1e-6)
+    assert metrics.calibration_error(metrics.calibration(logits, correct)) < 0.015
+    assert metrics.calibration_error(metrics.calibration(3 * logits, correct)) > 0.1
+
+
+def test_the_auc_interval_resamples_students_not_answers():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=300).astype(np.float32)
+    correct, students = logits + rng.normal(size=300) > 0, np.arange(300, dtype=np.int32)
+    low, high = metrics.auc_interval(logits, correct, students)
+    assert low < metrics.auc(logits, correct) < high
+    repeated = metrics.auc_interval(*(np.repeat(values, 30) for values in (logits, correct, students)))
+    assert repeated == pytest.approx((low, high), abs=0.005)
+
+
+def test_later_auc_and_wrong_moves_match_a_plain_count(model, log):
+    batch = read(log).shard(0).histories()
+    measures = evaluation.summarise(evaluation.predict(model.saved.weights, [batch]))
+    states = len(batch.tokens) + len(batch)
+    every = Queries(np.repeat(np.arange(states), 12), np.tile(np.arange(12, dtype=np.int32), states))
+    chance = recurrence.run(model.saved.weights, batch, every)[0].sigmoid().numpy().reshape(-1, 12)
+    scores, answers, weights, wrong = [], [], [], []
+    for student, (low, high) in enumerate(zip(batch.offsets, batch.offsets[1:], strict=False)):
+        for row in range(low, high):
+            skill, correct = divmod(batch.tokens[row], 2)
+            move = chance[row + student + 1, skill] - chance[row + student, skill]
+            wrong.append((-move if correct else move) > 0.01)
+            for later in batch.tokens[row:high] if row > low else ():
+                scores.append(chance[row + student, later // 2])
+                answers.append(later % 2)
+                weights.append(1 / (high - row))
+    assert measures["later_auc"] == pytest.approx(sk.roc_auc_score(answers, scores, sample_weight=weights), abs=0.008)
+    assert measures["wrong_direction_rate"] == pytest.approx(np.mean(wrong), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [({"dimm": 3}, "Did you mean 'dim'"), ({"rnn": "rnn"}, "lstm or gru"), ({"dim": 1.5}, "whole number"), ({"dropout": "nan"}, "from 0 to")],
+)
+def test_bad_settings(log, values, message):
+    with pytest.raises(InputError, match=message):
+        kqn_dist.fit(log, **values)
+
+
+def test_the_numerical_core_imports_without_the_rest():
+    blocked = "ray mlflow polars typer xxhash filelock".split()
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import kqn_dist.training.trials, kqn_dist.model.saved"
+    subprocess.run([sys.executable, "-c", code], check=True)
