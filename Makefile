@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint pin
 
 setup: .venv/installed
 
@@ -24,3 +24,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# After upgrading packages in .venv: pin what is installed, and give the manifests Ray's version.
+pin:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	sed -i "s/rayVersion: \"[^\"]*\"/rayVersion: \"$$(sed -n 's/^ray==//p' constraints.txt)\"/" k8s/base/raycluster.yaml

@@ -3,7 +3,7 @@
 import os
 import re
 
-_URI_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*):[^\s@]*(?:@[^\s@/]*)*@")
+_URI_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*):\S*@")
 _SECRET_NAME = re.compile(r"PASSWORD|SECRET|TOKEN$|ACCESS_KEY")
 
 

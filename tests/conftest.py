@@ -81,3 +81,12 @@ def models(log, tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(models):
     return kqn_dist.load(models["lstm"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where everything has been installed, a skipped test means that an install went wrong."""
+    report = yield
+    if report.skipped and os.environ.get("KQN_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+    return report

@@ -1,5 +1,8 @@
+import contextlib
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -7,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import psutil
+import pytest
+import requests
 from polars.testing import assert_frame_equal
 from typer.testing import CliRunner
 
@@ -107,3 +113,82 @@ def multi_skill_log(students, length, seed=0, skills=12):
             shared = (int(rng.integers(2)), 1_700_000_000 + 7 * step, f"q{rng.integers(99)}", f"{student}-{step}")
             rows += [(f"s{seed}-{student}", f"k{k + 1}", *shared) for k in rng.permutation(skills)[: rng.integers(2, 4)]]
     return pl.DataFrame(rows, ["student_id", "skill_id", "correct", "timestamp", "item_id", "attempt_id"], orient="row")
+
+
+def program(name):
+    """A program that some tests need, from KQN_TEST_PROGRAMS or the PATH."""
+    path = shutil.which(name, path=os.pathsep.join([os.environ.get("KQN_TEST_PROGRAMS", ""), os.environ["PATH"]]))
+    if path is None:
+        pytest.skip(f"{name} is not installed")
+    return path
+
+
+def free_port():
+    """Below the range from which the system hands out ports, so that nothing else takes it meanwhile."""
+    for port in _ports:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)):
+                return port
+    raise AssertionError("no free port")
+
+
+_ports = iter(range(20_100, 22_000))
+
+
+def answers(url):
+    try:
+        return requests.get(url, timeout=5).status_code
+    except requests.RequestException:
+        return None
+
+
+class Service:
+    """A server in a process tree of its own, with its output in a file."""
+
+    def __init__(self, command, folder, env=None, ready=lambda: True, **options):
+        self.command, self.folder, self.ready, self.options = list(map(str, command)), Path(folder), ready, options
+        self.env, self.log = os.environ | (env or {}), self.folder / "service.log"
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def start(self):
+        with open(self.log, "ab") as log:
+            self.process = psutil.Popen(self.command, cwd=self.folder, env=self.env, stdout=log, stderr=log, start_new_session=True, **self.options)
+        try:
+            wait_until(lambda: self.process.poll() is not None or self.ready())
+        finally:
+            assert self.process.poll() is None, self.log.read_text()[-4000:]
+        return self
+
+    __enter__ = start
+
+    def tree(self):
+        try:
+            return [self.process, *self.process.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def kill(self, *_):
+        for process in self.tree():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    __exit__ = kill
+
+
+def listeners(processes):
+    """The addresses on which these processes listen."""
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found |= {(c.laddr.ip.removeprefix("::ffff:"), c.laddr.port) for c in process.net_connections() if c.status == "LISTEN"}
+    return found
+
+
+def titled(processes, title):
+    """Those Ray workers whose process title begins so."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += [process] * "".join(process.cmdline()).startswith(title)
+    return found

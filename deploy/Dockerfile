@@ -1,0 +1,33 @@
+# From the repository root:
+#   docker build -f deploy/Dockerfile -t kqn-dist:cpu --build-arg TORCH_INDEX=URL_OF_THE_CPU_WHEELS .
+#   docker build -f deploy/Dockerfile -t kqn-dist:cuda --build-arg VARIANT=cuda .
+# PyTorch's CUDA wheels bring their own libraries, so both variants start from the same image.
+FROM python:3.11-slim-bookworm
+
+ARG VARIANT=cpu
+ARG TORCH_INDEX=
+ENV PIP_NO_CACHE_DIR=1
+
+# KubeRay's start-up and health scripts call wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends fonts-noto-cjk procps wget \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml constraints.txt README.md /tmp/source/
+COPY deploy/install.sh /tmp/source/deploy/
+COPY kqn_dist /tmp/source/kqn_dist
+RUN /tmp/source/deploy/install.sh /tmp/source "$VARIANT" && rm -rf /tmp/source
+COPY jobs /opt/kqn-dist/jobs
+
+# Without that file in its home, a Ray head asks cloud metadata addresses who its provider is.
+RUN useradd --create-home --uid 1000 kqn \
+    && echo '{}' > /home/kqn/ray_bootstrap_config.yaml \
+    && install -d -o kqn /data
+USER 1000
+WORKDIR /home/kqn
+ENV HOME=/home/kqn \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9 \
+    MLFLOW_DISABLE_TELEMETRY=true \
+    MLFLOW_MODEL_CATALOG_URI=""
+CMD ["kqn-dist", "--help"]

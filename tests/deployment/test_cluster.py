@@ -1,0 +1,191 @@
+"""The manifests' commands on a two-node cluster, undisturbed and with faults."""
+
+import io
+import json
+import subprocess
+import time
+from contextlib import ExitStack
+
+import polars as pl
+import pytest
+import requests
+
+import kqn_dist
+from tests.deployment.site import Site
+from tests.helpers import SMALL, answers, assert_close, checked_refusal, finish, run, start, titled, wait_until, write
+
+EPOCHS = 40
+OPTIONS = [*SMALL, f"--set=epochs={EPOCHS}", "--set=patience=0", "--checkpoint-seconds=0", "--cpus-per-worker=1"]
+TWO_WORKERS, THREE_TRIALS = (*OPTIONS, "--workers=2", "--set=batch_size=40"), (*OPTIONS, "--set=dim=6,7,8")
+
+
+@pytest.fixture(scope="module")
+def site(log):
+    with ExitStack() as stack:
+        site = Site(stack)
+        for number, part in enumerate(log.iter_slices(4000)):
+            site.put(f"log/{number}.csv", part.write_csv().encode())
+        yield site
+
+
+def submitted(site, *arguments):
+    return start(*arguments, "--json", "--address", site.dashboard, env={"RAY_AUTH_TOKEN": site.secrets["ray"]})
+
+
+def refused(process):
+    stdout, stderr = process.communicate(timeout=120)
+    lines = [line for line in stderr.splitlines() if not line.startswith("Job ")]
+    return checked_refusal(process.returncode, stdout, "\n".join(lines))
+
+
+def ray_job(site, name, **settings):
+    """Submit a RayJob as its submitter pod does."""
+    spec = site.items["RayJob", name]["spec"]
+    script = f"ray job submit --address {site.dashboard} -- {spec['entrypoint']} --json"
+    env = site.head.env | site.env(spec["submitterPodTemplate"]) | settings
+    return subprocess.Popen(["bash", "-ce", script], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def result_of(job):
+    output = job.communicate(timeout=400)[0]
+    assert job.returncode == 0, output
+    return json.loads(next(line for line in output.splitlines() if line.startswith('{"')))
+
+
+def train_workers(site):
+    return [titled(node.tree(), "ray::RayTrainWorker") for node in site.nodes]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(site):
+    """The searches that the faults are compared with. The first is the manifest's own."""
+    job = ray_job(site, "kqn-tune", KQN_TUNE_OPTIONS=" ".join(TWO_WORKERS))
+    wait_until(lambda: job.poll() is not None or [len(found) for found in train_workers(site)] == [1, 1], 200)
+    assert job.poll() is None, job.stdout.read()
+    return {TWO_WORKERS: result_of(job), THREE_TRIALS: finish(submitted(site, "tune", "s3://kqn-dist/log", *THREE_TRIALS))}
+
+
+def model_of(site, result):
+    for key in site.keys(f"home/searches/{result['name']}/model/"):
+        write(f"{result['name']}/{key.rpartition('/')[2]}", site.get(key))
+    return kqn_dist.load(result["name"])
+
+
+def test_tune_score_nightly_and_report(site, undisturbed, log):
+    def mastery():
+        return pl.concat(pl.read_parquet(io.BytesIO(site.get(key))) for key in site.keys("results/scores/mastery/"))
+
+    model = model_of(site, undisturbed[TWO_WORKERS])
+    assert result_of(ray_job(site, "kqn-score"))["model"] == "models:/kqn/1"
+    assert_close(mastery(), model.mastery(log))
+
+    new = log.tail(50).with_columns(pl.col("timestamp") + 10**7)
+    site.put("recent/export.csv", pl.concat([log.tail(500), new]).write_csv().encode())
+    nightly = site.items["CronJob", "kqn-nightly"]
+    result = run(*site.command(nightly)[1:], env=site.env(nightly))
+    assert (result["responses"], result["replayed_responses"]) == (50, 500)
+    assert_close(mastery(), model.mastery(pl.concat([log, new])))
+
+    report = result_of(ray_job(site, "kqn-report"))
+    assert b"Skill report" in site.get("results/report/report.html")
+    assert any(key.endswith(f"{report['run_id']}/artifacts/report/report.html") for key in site.keys("mlflow/"))
+
+
+def test_ray_and_mlflow_refuse_without_credentials(site):
+    assert answers(f"{site.dashboard}/api/jobs/") == answers(f"{site.mlflow_uri}/api/2.0/mlflow/experiments/search") == 401
+    for env in ({}, {"RAY_AUTH_TOKEN": "not the token"}):
+        assert "RAY_AUTH_TOKEN" in refused(start("job", "status", "x", "--address", site.dashboard, env=env))
+    uri = site.mlflow_uri.replace("//", "//admin:wrong-password@")
+    message = refused(start("evaluate", "x.csv", "--model=models:/kqn@champion", env={"MLFLOW_TRACKING_URI": uri}))
+    assert "MLFLOW_TRACKING_PASSWORD" in message
+    assert "wrong-password" not in message
+
+
+def test_local_files_travel_and_jobs_can_be_looked_after(site, log):
+    def job(*arguments):
+        return start("job", *arguments, "--address", site.dashboard, env={"RAY_AUTH_TOKEN": site.secrets["ray"]})
+
+    file = write("my log; $(x).csv", log.write_csv())
+    name = finish(submitted(site, "prepare", file, "--out=s3://kqn-dist/prepared", "--detach"))["job"]
+    assert finish(job("logs", name, "--follow"))["students"] == 300
+    assert finish(job("status", name, "--json"))["status"] == "SUCCEEDED"
+    name = finish(submitted(site, "tune", "s3://kqn-dist/prepared", "--detach"))["job"]
+    assert "Stopping" in job("stop", name).communicate()[0]
+    assert job("logs", name, "--follow").wait() == 1
+    assert "no job" in refused(job("status", "unheard-of"))
+
+
+def test_a_node_local_path_is_refused_before_any_work(site):
+    assert "would be lost" in refused(submitted(site, "prepare", "s3://kqn-dist/log", "--out=here"))
+    assert "one node's own disk" in refused(submitted(site, "prepare", "s3://kqn-dist/log", "--out", site.own_disk / "out"))
+    assert not list(site.own_disk.iterdir())
+
+
+def kill_worker(site, name):
+    train_workers(site)[-1][0].kill()
+
+
+def lose_node(site, name):
+    site.nodes[-1].kill()
+    site.add_node()
+
+
+def kill_driver(site, name):
+    [process for process in site.head.tree() if f"--name={name}" in process.cmdline()][-1].kill()
+
+
+def outage(service):
+    def inject(site, name):
+        getattr(site, service).kill()
+        if service == "mlflow":  # training goes on to its end without it
+            site.wait_for(f"home/searches/{name}/model/", "model.json")
+        time.sleep(3 if service == "mlflow" else 15)
+        getattr(site, service).start()
+
+    return inject
+
+
+FAULTS = {
+    "worker": (TWO_WORKERS, "001", kill_worker),
+    "node": (TWO_WORKERS, "001", lose_node),
+    "driver": (THREE_TRIALS, "003", kill_driver),
+    "mlflow": (THREE_TRIALS, "001", outage("mlflow")),
+    "s3": (THREE_TRIALS, "003", outage("s3")),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_changes_nothing(site, undisturbed, name):
+    options, trial, inject = FAULTS[name]
+    arguments, trials = ["tune", "s3://kqn-dist/log", *options, f"--name={name}", "--resume"], f"home/searches/{name}/trials/"
+    job = submitted(site, *arguments)
+    site.wait_for(trials, f"{trial}/checkpoint.safetensors")
+    ended = {key: site.get(key) for key in site.keys(trials) if key.endswith("outcome.json")}
+    assert not any(trial in key for key in ended)
+    inject(site, name)
+    if name == "driver":
+        assert job.wait() == 1
+        assert "spec changed" in refused(submitted(site, *arguments, "--set=seed=5"))
+        job = submitted(site, *arguments)
+    result, expected = finish(job), undisturbed[options]
+
+    assert model_of(site, result).saved.digest == model_of(site, expected).saved.digest
+    assert ended == {key: site.get(key) for key in ended}  # with their timings, so none was repeated
+    assert ended or trial == "001"
+    runs = [run for run in site.runs() if result["run_id"] in json.dumps([run["info"], run["data"]["tags"]])]
+    names = sorted(run["info"]["run_name"] for run in runs)
+    assert names == sorted([name, *(row["trial"] for row in result["leaderboard"]), result["leaderboard"][0]["trial"] + "-refit"])
+    assert {run["info"]["status"] for run in runs} == {"FINISHED"}
+    for child in (run["info"] for run in runs if run["info"]["run_name"][-1].isdigit() and run["info"]["run_name"] != name):
+        curve = site.ask_mlflow("metrics/get-history", params={"run_id": child["run_id"], "metric_key": "valid_auc", "max_results": 999})
+        assert sorted(int(point["step"]) for point in curve["metrics"]) == list(range(1, EPOCHS + 1))
+    assert len(site.ask_mlflow("model-versions/search", params={"filter": f"run_id='{result['run_id']}'"})["model_versions"]) == 1
+
+
+def test_no_credential_is_written_down(site, undisturbed):
+    jobs = requests.get(f"{site.dashboard}/api/jobs/", headers={"Authorization": f"Bearer {site.secrets['ray']}"})
+    texts = [jobs.content, json.dumps(site.runs()).encode(), *(site.get(key) for key in site.keys(""))]
+    logs = [path for pattern in ("ray/session_latest/logs/*.*", "*/service.log") for path in site.folder.glob(pattern)]
+    assert any("job-driver" in path.name for path in logs)
+    texts += [path.read_bytes() for path in logs if path.is_file()]
+    assert [name for name, secret in site.secrets.items() if any(secret.encode() in text for text in texts)] == []
