@@ -27,9 +27,13 @@ def splits(spec: dict[str, Any], data: Path, out: Location) -> dict[str, list[Sp
     found: dict[str, list[Split]] = {}
     for name, entry in spec["sets"].items():
         for version in range(entry.get("versions", 1)):
-            paths = {key: data / text.format(version=version) for key, text in entry.items() if key != "versions"}
+            paths = {
+                key: data / text.format(version=version) for key, text in entry.items() if key != "versions"
+            }
             if missing := [path for path in paths.values() if not path.is_file()]:
-                raise typer.BadParameter(f"{missing[0]} is missing. Give the data folder of the DKVMN repository.")
+                raise typer.BadParameter(
+                    f"{missing[0]} is missing. Give the data folder of the DKVMN repository."
+                )
             found.setdefault(name, []).append(Split(out / name / f"v{version}", **paths))
     return found
 
@@ -40,7 +44,12 @@ def paper_clusters(run: Run, count: int) -> tuple[int, ...]:
     return tuple(clustering.cut(clustering.tree(vectors, "euclidean", "average"), count).tolist())
 
 
-def main(data: Path, out: Path = Path("paper-runs"), spec: Path = Path("jobs/paper-tables.toml"), processes: int = 0) -> None:
+def main(
+    data: Path,
+    out: Path = Path("paper-runs"),
+    spec: Path = Path("jobs/paper-tables.toml"),
+    processes: int = 0,
+) -> None:
     plan = read_toml(str(spec))
     sets = splits(plan, data, Location.of(out))
     os.environ["OMP_NUM_THREADS"] = "1"  # a core a run
@@ -54,7 +63,9 @@ def main(data: Path, out: Path = Path("paper-runs"), spec: Path = Path("jobs/pap
         for recipe, table in sorted(plan["recipes"].items()):
             points = [point[0] for point in Spec.of(table, recipe).points()]
             tried = [Run(versions[0], point) for versions in sets.values() for point in points]
-            aucs = [outcome.best.valid_auc for outcome in each(f"Searching: {recipe} recipe", Run.validate, tried)]
+            aucs = [
+                outcome.best.valid_auc for outcome in each(f"Searching: {recipe} recipe", Run.validate, tried)
+            ]
             finals[f"KQN, {recipe} recipe"] = row = {}
             for (name, versions), scores in zip(sets.items(), np.reshape(aucs, (len(sets), -1)), strict=True):
                 best, seeds = points[scores.argmax()], range(plan["seeds"] if len(versions) == 1 else 1)
@@ -65,17 +76,24 @@ def main(data: Path, out: Path = Path("paper-runs"), spec: Path = Path("jobs/pap
         size = plan["comparison_size"]
 
         def dkt(run: Run, **changes: Any) -> Run:
-            return replace(run, settings=replace(run.settings, rnn="lstm", rnn_hidden=size), dkt=True, **changes)
+            return replace(
+                run, settings=replace(run.settings, rnn="lstm", rnn_hidden=size), dkt=True, **changes
+            )
 
         finals["DKT"] = {name: [dkt(run) for run in runs[:few]] for name, runs in paper.items()}
-        finals["DKT+KQN"] = {name: [dkt(run, vectors_of=run) for run in runs[:few]] for name, runs in paper.items()}
+        finals["DKT+KQN"] = {
+            name: [dkt(run, vectors_of=run) for run in runs[:few]] for name, runs in paper.items()
+        }
         on_clusters = {
             count: [dkt(run, labels=paper_clusters(run, count)) for run in paper["ASSIST2009"][:few]]
             for count in plan["cluster_counts"]
         }
         by_dimension = {
             name: {1: runs[0]}
-            | {f: replace(runs[0], settings=replace(runs[0].settings, dim=int(runs[0].settings.dim * f))) for f in plan["dimension_factors"]}
+            | {
+                f: replace(runs[0], settings=replace(runs[0].settings, dim=int(runs[0].settings.dim * f)))
+                for f in plan["dimension_factors"]
+            }
             for name, runs in paper.items()
         }
         groups = [*finals["DKT"].values(), *finals["DKT+KQN"].values(), *on_clusters.values()]

@@ -56,8 +56,13 @@ class Run:
     @property
     def folder(self) -> Location:
         s = self.settings
-        kind = "kqn" if not self.dkt else "dkt-kqn" if self.vectors_of else f"dkt{len(set(self.labels)) or ''}"
-        return self.split.folder / f"{kind}-{s.recipe}-{s.rnn}-{s.rnn_hidden}-{s.mlp_hidden}-{s.dim}-seed{s.seed}"
+        kind = (
+            "kqn" if not self.dkt else "dkt-kqn" if self.vectors_of else f"dkt{len(set(self.labels)) or ''}"
+        )
+        return (
+            self.split.folder
+            / f"{kind}-{s.recipe}-{s.rnn}-{s.rnn_hidden}-{s.mlp_hidden}-{s.dim}-seed{s.seed}"
+        )
 
     def validate(self) -> Outcome:
         torch.set_num_threads(1)
@@ -83,7 +88,9 @@ class Run:
     def _trial(self, material: Material) -> Trial:
         trial = material.trial(self.folder / "trial", self.settings)
         assert trial.valid is not None
-        vectors = self.vectors_of._trial(material).network().skill_vectors().detach() if self.vectors_of else None
+        vectors = (
+            self.vectors_of._trial(material).network().skill_vectors().detach() if self.vectors_of else None
+        )
         return replace(
             trial,
             train=self._relabelled(trial.train),

@@ -1,7 +1,7 @@
 """Knowledge Query Networks: train them, score students with them, and see how skills relate.
 
-    model = kqn_dist.fit("answers.csv")
-    model.mastery("answers.csv")
+model = kqn_dist.fit("answers.csv")
+model.mastery("answers.csv")
 """
 
 from importlib import import_module

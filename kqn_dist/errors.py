@@ -38,6 +38,5 @@ def check_format(what: str, found: object, supported: int) -> None:
         raise InputError(f"{what} is damaged: it has no format version.")
     if found > supported:
         raise InputError(
-            f"{what} has format version {found}, and this release reads up to {supported}. "
-            "Upgrade kqn-dist."
+            f"{what} has format version {found}, and this release reads up to {supported}. Upgrade kqn-dist."
         )

@@ -37,7 +37,9 @@ class Spec:
     def read(cls, name: str) -> "Spec":
         return cls.of(read_toml(name), name)
 
-    def overridden(self, assignments: Sequence[str], repeats: int | None = None, asha: bool | None = None) -> "Spec":
+    def overridden(
+        self, assignments: Sequence[str], repeats: int | None = None, asha: bool | None = None
+    ) -> "Spec":
         """With `--set KEY=V1,V2`, `--repeats` and `--asha` on top."""
         axes = dict(self.axes)
         for assignment in assignments:
@@ -59,7 +61,9 @@ class Spec:
             raise InputError(f"The search would have {count:,} trials. It can have from 1 to {MAX_TRIALS:,}.")
         if self.asha and self.repeats > 1:
             raise InputError("--repeats compares finished trials, so it needs --no-asha.")
-        points = (Settings.of(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values()))
+        points = (
+            Settings.of(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())
+        )
         return [[replace(point, seed=point.seed + i) for i in range(self.repeats)] for point in points]
 
 

@@ -18,7 +18,17 @@ def no_outside_services():
     """Tests never reach the MLflow server, Ray cluster or cloud account of whoever runs them."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("MLFLOW_TRACKING", "MLFLOW_S3", "MLFLOW_EXPERIMENT", "RAY_ADDRESS", "RAY_AUTH", "AWS_", "KQN_DIST")):
+            if name.startswith(
+                (
+                    "MLFLOW_TRACKING",
+                    "MLFLOW_S3",
+                    "MLFLOW_EXPERIMENT",
+                    "RAY_ADDRESS",
+                    "RAY_AUTH",
+                    "AWS_",
+                    "KQN_DIST",
+                )
+            ):
                 patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield

@@ -48,7 +48,9 @@ def checked_refusal(status, stdout, stderr):
 def start(*arguments, **options):
     """A command in a process of its own, as Ray needs."""
     options["env"] = os.environ | options.get("env", {})
-    return subprocess.Popen([KQN, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        [KQN, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
 
 
 def finish(process, timeout=400):
@@ -89,7 +91,9 @@ def attempts(data, **options):
     dataset, found = read(data, **options), {}
     for shard in dataset:
         students = shard.students["student_id"].gather(shard.histories().owners)
-        for student, (skill, correct, opens) in zip(students, shard.rows.select("skill", "correct", "start").rows(), strict=True):
+        for student, (skill, correct, opens) in zip(
+            students, shard.rows.select("skill", "correct", "start").rows(), strict=True
+        ):
             mine = found.setdefault(student, [])
             mine += [([], int(correct))] * opens
             mine[-1][0].append(dataset.skills.ids[skill])
@@ -110,14 +114,26 @@ def multi_skill_log(students, length, seed=0, skills=12):
     rows = []
     for student in range(students):
         for step in range(length):
-            shared = (int(rng.integers(2)), 1_700_000_000 + 7 * step, f"q{rng.integers(99)}", f"{student}-{step}")
-            rows += [(f"s{seed}-{student}", f"k{k + 1}", *shared) for k in rng.permutation(skills)[: rng.integers(2, 4)]]
-    return pl.DataFrame(rows, ["student_id", "skill_id", "correct", "timestamp", "item_id", "attempt_id"], orient="row")
+            shared = (
+                int(rng.integers(2)),
+                1_700_000_000 + 7 * step,
+                f"q{rng.integers(99)}",
+                f"{student}-{step}",
+            )
+            rows += [
+                (f"s{seed}-{student}", f"k{k + 1}", *shared)
+                for k in rng.permutation(skills)[: rng.integers(2, 4)]
+            ]
+    return pl.DataFrame(
+        rows, ["student_id", "skill_id", "correct", "timestamp", "item_id", "attempt_id"], orient="row"
+    )
 
 
 def program(name):
     """A program that some tests need, from KQN_TEST_PROGRAMS or the PATH."""
-    path = shutil.which(name, path=os.pathsep.join([os.environ.get("KQN_TEST_PROGRAMS", ""), os.environ["PATH"]]))
+    path = shutil.which(
+        name, path=os.pathsep.join([os.environ.get("KQN_TEST_PROGRAMS", ""), os.environ["PATH"]])
+    )
     if path is None:
         pytest.skip(f"{name} is not installed")
     return path
@@ -146,13 +162,26 @@ class Service:
     """A server in a process tree of its own, with its output in a file."""
 
     def __init__(self, command, folder, env=None, ready=lambda: True, **options):
-        self.command, self.folder, self.ready, self.options = list(map(str, command)), Path(folder), ready, options
+        self.command, self.folder, self.ready, self.options = (
+            list(map(str, command)),
+            Path(folder),
+            ready,
+            options,
+        )
         self.env, self.log = os.environ | (env or {}), self.folder / "service.log"
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def start(self):
         with open(self.log, "ab") as log:
-            self.process = psutil.Popen(self.command, cwd=self.folder, env=self.env, stdout=log, stderr=log, start_new_session=True, **self.options)
+            self.process = psutil.Popen(
+                self.command,
+                cwd=self.folder,
+                env=self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **self.options,
+            )
         try:
             wait_until(lambda: self.process.poll() is not None or self.ready())
         finally:
@@ -181,7 +210,11 @@ def listeners(processes):
     found = set()
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            found |= {(c.laddr.ip.removeprefix("::ffff:"), c.laddr.port) for c in process.net_connections() if c.status == "LISTEN"}
+            found |= {
+                (c.laddr.ip.removeprefix("::ffff:"), c.laddr.port)
+                for c in process.net_connections()
+                if c.status == "LISTEN"
+            }
     return found
 
 

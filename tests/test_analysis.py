@@ -29,7 +29,9 @@ NAMES = ["<script>alert(1)</script>", "=1+1", "$x^2$", "分数的加法", 'Área
 def matrices(seed, size=20, related=0.5, digits=6):
     rng = np.random.default_rng(seed)
     points = rng.normal(size=(size, 3))
-    return [squareform(pdist(p).round(digits)) for p in (points, related * points + rng.normal(size=(size, 3)))]
+    return [
+        squareform(pdist(p).round(digits)) for p in (points, related * points + rng.normal(size=(size, 3)))
+    ]
 
 
 @pytest.mark.parametrize("method", ["pearson", "spearman"])
@@ -73,15 +75,21 @@ def test_distances_and_cuts_agree_with_scipy(model, linkage, distance):
 def test_the_odds_ratio_is_that_of_the_students(model, log):
     students = read(log).shard(0)
     chosen = students.students["student_id"].filter(~students.is_validation())
-    chance = model.mastery(log.filter(pl.col("student_id").is_in(chosen.implode())), ["k1", "k2"])["probability"].to_numpy()
+    chance = model.mastery(log.filter(pl.col("student_id").is_in(chosen.implode())), ["k1", "k2"])[
+        "probability"
+    ].to_numpy()
     logits = np.log(chance / (1 - chance)).reshape(-1, 2)
     expected = np.exp(np.sqrt(np.mean((logits[:, 0] - logits[:, 1]) ** 2)))
-    assert distances.typical_odds_ratio(model.saved, np.array([0]), np.array([1])) == pytest.approx([expected], rel=0.01)
+    assert distances.typical_odds_ratio(model.saved, np.array([0]), np.array([1])) == pytest.approx(
+        [expected], rel=0.01
+    )
 
 
 def test_the_default_report_finds_simulated_concepts():
     kqn_dist.fit(pl.concat(simulation.simulate(1500, 20, concepts=4, seed=3)), rnn_hidden=32).save("model")
-    truth = "skill_id,cluster\n" + "".join(f"k{k + 1},{c}\n" for k, c in enumerate(simulation.concept_of(20, 4)))
+    truth = "skill_id,cluster\n" + "".join(
+        f"k{k + 1},{c}\n" for k, c in enumerate(simulation.concept_of(20, 4))
+    )
     result = cli("report", "--model=model", "--out=report", "--true-clusters", write("truth.csv", truth))
     assert result["ari"] > 0.9
     assert len(set(result["clusters"].values())) == 4
@@ -94,17 +102,44 @@ def edited(model, folder, **changes):
 
 
 def test_comparisons_align_by_id_and_ignore_how_work_is_divided(model, models, monkeypatch):
-    tensors = {name: t.flip(0) if name.endswith("_rows") else t for name, t in model.saved.network.state_dict().items()}
-    flipped = edited(model, "flipped", network=model.saved.network.from_tensors(tensors), skill_ids=["new", *model.skill_ids[-2::-1]])
-    arguments = ["report", "--model", models["lstm"], "--compare", flipped, "--compare", models["gru"], "--clusters=3", "--overwrite", "--out=report"]
+    tensors = {
+        name: t.flip(0) if name.endswith("_rows") else t
+        for name, t in model.saved.network.state_dict().items()
+    }
+    flipped = edited(
+        model,
+        "flipped",
+        network=model.saved.network.from_tensors(tensors),
+        skill_ids=["new", *model.skill_ids[-2::-1]],
+    )
+    arguments = [
+        "report",
+        "--model",
+        models["lstm"],
+        "--compare",
+        flipped,
+        "--compare",
+        models["gru"],
+        "--clusters=3",
+        "--overwrite",
+        "--out=report",
+    ]
     result = cli(*arguments)
     same = [row for row in result["mantel"] + result["comparisons"] if row["b"] == "flipped"]
     assert len(same) == 6
     for row in same:
-        assert (row["skills"], row.get("rho", 1), row.get("p", 0.001), row.get("xi", 0)) == pytest.approx((11, 1, 0.001, 0), abs=1e-6)
+        assert (row["skills"], row.get("rho", 1), row.get("p", 0.001), row.get("xi", 0)) == pytest.approx(
+            (11, 1, 0.001, 0), abs=1e-6
+        )
     vectors = [kqn_dist.load(folder).saved.skill_vectors for folder in models.values()]
-    test = next(t for t in result["mantel"] if (t["a"], t["b"], t["metric"]) == (*map(str, models.values()), "euclidean"))
-    assert (test["rho"], test["p"]) == pytest.approx(kqn_dist.mantel(*(squareform(pdist(v)) for v in vectors)), abs=1e-5)
+    test = next(
+        t
+        for t in result["mantel"]
+        if (t["a"], t["b"], t["metric"]) == (*map(str, models.values()), "euclidean")
+    )
+    assert (test["rho"], test["p"]) == pytest.approx(
+        kqn_dist.mantel(*(squareform(pdist(v)) for v in vectors)), abs=1e-5
+    )
     assert run(*arguments, "--address=local")["mantel"] == result["mantel"]
     monkeypatch.setattr(study, "_PERMUTATION_BLOCK", 77)
     assert cli(*arguments)["mantel"] == result["mantel"]
@@ -114,7 +149,9 @@ def test_clear_errors(model, models, log_file):
     other = edited(model, "other", skill_ids=["k1", "k2", *"abcdefghij"])
     assert "share 2" in refusal("report", "--model", models["gru"], "--compare", other, "--out=out")
     assert "more than the 12" in refusal("report", "--model", models["gru"], "--clusters=13", "--out=out")
-    assert "no student 'nobody'" in refusal("trace", log_file, "--model", other, "--student=nobody", "--out=x.png")
+    assert "no student 'nobody'" in refusal(
+        "trace", log_file, "--model", other, "--student=nobody", "--out=x.png"
+    )
     assert not os.path.exists("out")
 
 
@@ -124,7 +161,9 @@ def awkward(model):
     network = model.saved.network.from_tensors(model.saved.network.state_dict())
     with torch.no_grad():
         network.skill_rows[11], network.skill_output.bias[:] = -99, -1e-4
-    return edited(model, "awkward", network=network, skill_names=NAMES + [""] * 7, skill_responses=[99] * 10 + [3, 99])
+    return edited(
+        model, "awkward", network=network, skill_names=NAMES + [""] * 7, skill_responses=[99] * 10 + [3, 99]
+    )
 
 
 def test_the_page_in_a_browser(awkward, models):
@@ -140,7 +179,12 @@ def test_the_page_in_a_browser(awkward, models):
         page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
         for event in ("console", "pageerror", "dialog"):
             page.on(event, events.append)
-        page.on("request", lambda request: request.url == address or request.url.startswith("data:") or events.append(request))
+        page.on(
+            "request",
+            lambda request: (
+                request.url == address or request.url.startswith("data:") or events.append(request)
+            ),
+        )
         page.goto(address)
         text = page.inner_text("body")
         assert not re.search(r"\b(nan|NaN|inf|None)\b", re.sub(r"base64,[^\"]*", "", page.content()))
@@ -168,7 +212,9 @@ def test_trace_files_keep_names_as_text(awkward, length):
     simulation.write(simulation.simulate(1, 12, mean_length=length, skew=0), Location.of("log.csv"))
     arguments = ["trace", "log.csv", "--model", awkward, "--student=s1"]
     assert cli(*arguments, "--out=trace.svg", "--skills=k1,k2,k3,k4,k5")["attempts"] == length
-    texts = {element.text for element in ElementTree.parse("trace.svg").iter("{http://www.w3.org/2000/svg}text")}
+    texts = {
+        element.text for element in ElementTree.parse("trace.svg").iter("{http://www.w3.org/2000/svg}text")
+    }
     assert {f"{name} (k{number})" for number, name in enumerate(NAMES, 1)} <= texts
     cli(*arguments, "--out=trace.png", "--skills=k1,k2,k3")
     assert Path("trace.png").read_bytes().startswith(b"\x89PNG")

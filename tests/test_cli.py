@@ -76,11 +76,13 @@ def test_an_unexpected_failure_names_a_log_without_secrets(monkeypatch):
 
 def test_redaction():
     assert redact("http://a:p@ss/w@host/x and s3://bucket/a@b") == "http://a:***@host/x and s3://bucket/a@b"
-    assert redact("models:/kqn@champion at http://host:5000/x") == "models:/kqn@champion at http://host:5000/x"
+    assert (
+        redact("models:/kqn@champion at http://host:5000/x") == "models:/kqn@champion at http://host:5000/x"
+    )
 
 
 def test_names_are_not_markup_or_control_codes():
-    file = write("log.csv", 'user_id,[bold]s\x1b[2J,correct\n1,a,1\n')
+    file = write("log.csv", "user_id,[bold]s\x1b[2J,correct\n1,a,1\n")
     result = CliRunner().invoke(app, ["prepare", file, "--out=out", "--skill-col=[bold]s\x1b[2J"])
     assert "[bold]s [2J" in result.stdout
     assert result.stdout.splitlines()[-1] == "Next: kqn-dist tune out"
@@ -89,14 +91,18 @@ def test_names_are_not_markup_or_control_codes():
 def test_the_grid():
     assert len(Spec().overridden(["epochs=5"]).points()) == 4
     points = Spec().overridden(["dim=32,64", "recipe=paper"], repeats=2).points()
-    assert [[(s.dim, s.seed, s.batch_size) for s in point] for point in points] == [[(d, 0, 128), (d, 1, 128)] for d in (32, 64)]
+    assert [[(s.dim, s.seed, s.batch_size) for s in point] for point in points] == [
+        [(d, 0, 128), (d, 1, 128)] for d in (32, 64)
+    ]
 
 
 def test_every_spec_in_jobs_parses():
     sizes = {}
     for path in (ROOT / "jobs").glob("*.toml"):
         recipes = read_toml(str(path)).get("recipes")
-        specs = [Spec.of(table, name) for name, table in recipes.items()] if recipes else [Spec.read(str(path))]
+        specs = (
+            [Spec.of(table, name) for name, table in recipes.items()] if recipes else [Spec.read(str(path))]
+        )
         sizes[path.stem] = [sum(map(len, spec.points())) for spec in specs]
     assert sizes == {"paper-grid": [54], "paper-test": [5], "paper-tables": [4, 2], "retrain": [4]}
 
@@ -121,7 +127,10 @@ def test_a_local_ray_gets_a_home_and_environment_that_keep_it_on_the_machine(tmp
 
     def init(address, **options):
         seen.update(os.environ, address=address, **options)
-        seen["files"] = [Path(name).expanduser().read_text() for name in ("~/ray_bootstrap_config.yaml", "~/.aws/credentials")]
+        seen["files"] = [
+            Path(name).expanduser().read_text()
+            for name in ("~/ray_bootstrap_config.yaml", "~/.aws/credentials")
+        ]
 
     monkeypatch.setitem(sys.modules, "ray", Mock(init=init))
     before = dict(os.environ)
@@ -142,7 +151,8 @@ early = sorted({"ray", "mlflow"} & sys.modules.keys())
 class Spy:
     def find_spec(name, *_):
         if name == "mlflow":
-            early.append([os.environ.get(key) for key in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_MODEL_CATALOG_URI")])
+            keys = ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_MODEL_CATALOG_URI")
+            early.append([os.environ.get(key) for key in keys])
             print(json.dumps(early), flush=True)
             os._exit(0)
 sys.meta_path.insert(0, Spy)
@@ -150,7 +160,12 @@ import kqn_dist.workflows.%s"""
     env = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW")}
     for module in ("tuning", "scoring"):
         assert json.loads(python(code % module, env=env)) == [["true", ""]]
-    assert python("import sys, kqn_dist.workflows.tuning, kqn_dist.workflows.scoring; print('ray' in sys.modules)") == "False"
+    assert (
+        python(
+            "import sys, kqn_dist.workflows.tuning, kqn_dist.workflows.scoring; print('ray' in sys.modules)"
+        )
+        == "False"
+    )
 
 
 def test_kernels_are_cached_where_the_package_is_read_only(tmp_path):
@@ -162,6 +177,20 @@ print(kernels.__file__, len(kernels.chain.stats.cache_hits))"""
     unshare = [program("unshare"), "--mount", *["--map-root-user"] * bool(os.geteuid())]
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this user may not make a read-only mount")
-    command = [*unshare, "sh", "-c", 'mount --bind -o ro site site && cd site && exec "$0" -c "$1"', sys.executable, code]
-    outputs = [subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}, text=True) for _ in range(2)]
-    assert [output.split() for output in outputs] == [[str(tmp_path / "site/kqn_dist/model/kernels.py"), hits] for hits in "01"]
+    command = [
+        *unshare,
+        "sh",
+        "-c",
+        'mount --bind -o ro site site && cd site && exec "$0" -c "$1"',
+        sys.executable,
+        code,
+    ]
+    outputs = [
+        subprocess.check_output(
+            command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}, text=True
+        )
+        for _ in range(2)
+    ]
+    assert [output.split() for output in outputs] == [
+        [str(tmp_path / "site/kqn_dist/model/kernels.py"), hits] for hits in "01"
+    ]

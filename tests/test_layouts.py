@@ -13,7 +13,9 @@ QUESTIONS = "question_id,bundle_id,correct_answer,tags\n"
 SAMPLES = {
     "assist2009": (
         "order_id,user_id,problem_id,correct,position,skill_id,skill_name,answer_text\n"
-        "30,7,p3,0,1,10_13,x,\n4,7,p1,1,9,2,Área,é\n4,7,p1,1,9,3,Mean,\n4,7,p1,1,9,3,Mean,\n9,7,p2,1,5,,,\n".encode("latin-1"),
+        "30,7,p3,0,1,10_13,x,\n4,7,p1,1,9,2,Área,é\n4,7,p1,1,9,3,Mean,\n4,7,p1,1,9,3,Mean,\n9,7,p2,1,5,,,\n".encode(
+            "latin-1"
+        ),
         {"7": "2+3:1 10+13:0"},
         {"duplicate": 1, "no skill": 1},
     ),
@@ -34,14 +36,16 @@ SAMPLES = {
         {},
     ),
     "datashop": (
-        "Anon Student Id\tProblem Name\tStep Name\tFirst Transaction Time\tFirst Attempt\tKC (Other)\tKC (Default)\r\n"
+        "Anon Student Id\tProblem Name\tStep Name\tFirst Transaction Time\t"
+        "First Attempt\tKC (Other)\tKC (Default)\r\n"
         "S\tP\t1\t2/1/11 9:05\thint\tz\ta~~b\r\nS\tP\t2\t2/1/11 9:05\tincorrect\tz\tc\r\n"
         "S\tP\t3\t1/2/11 9:05\tcorrect\tz\ta\r\nS\tP\t4\t3/1/11 9:05\tcorrect\tz\t.\r\n",
         {"S": "a:1 a+b:0 c:0"},
         {"no skill": 1},
     ),
     "kddcup": (
-        "Row\tAnon Student Id\tProblem Name\tStep Name\tFirst Transaction Time\tCorrect First Attempt\tKC(SubSkills)\n"
+        "Row\tAnon Student Id\tProblem Name\tStep Name\tFirst Transaction Time\t"
+        "Correct First Attempt\tKC(SubSkills)\n"
         "1\tS\tP\t1\t2005-09-09 12:24:49.0\t1\tFind X, any~~Add\n2\tS\tP\t2\t\t\tAdd\n",
         {"S": "Add+Find X, any:1"},
         {"no answer": 1},
@@ -54,7 +58,8 @@ SAMPLES = {
     "three-line": ("3\n0,1,0,\n1,0,1,\n\n1\n2\n0\n", {"1": "0:1 1:0 0:1", "2": "2:0"}, {}),
     "four-line": ("0,77\n5,5,5,6\n1,2,1,2\n1,1,1,0\n", {"77": "1+2:1 1:1 2:0"}, {}),
     "generic": (
-        " User_ID \tSkill\tCORRECT\ttimestamp\n007\ta_b\tYes\t0\n7\t=1+1\tfalse\t0\n007\tx^2 (easy)\tyes\t0\n",
+        " User_ID \tSkill\tCORRECT\ttimestamp\n007\ta_b\tYes\t0\n"
+        "7\t=1+1\tfalse\t0\n007\tx^2 (easy)\tyes\t0\n",
         {"007": "a_b:1 x^2 (easy):1", "7": "=1+1:0"},
         {},
     ),
@@ -87,7 +92,10 @@ def test_riiid():
     )
     questions = write("questions.csv", QUESTIONS + "1,1,0,51 131\n2,2,1,8\n")
     assert attempts(file, item_skills=questions) == {"115": "51+131:1 8:0 51+131:0"}
-    assert read(file, item_skills=questions).summary["dropped"] == {"lecture": 1, "item not in --item-skills": 1}
+    assert read(file, item_skills=questions).summary["dropped"] == {
+        "lecture": 1,
+        "item not in --item-skills": 1,
+    }
     with pytest.raises(InputError, match="--item-skills"):
         read(file)
 
@@ -133,7 +141,10 @@ def test_containers_and_tables_in_memory_agree(log):
 
 
 def test_list_cells_and_float_ids():
-    records = [{"user_id": 1, "skill": ["a", "b"], "correct": True}, {"user_id": 1, "skill": ["a"], "correct": False}]
+    records = [
+        {"user_id": 1, "skill": ["a", "b"], "correct": True},
+        {"user_id": 1, "skill": ["a"], "correct": False},
+    ]
     assert attempts(write("log.jsonl", "\n\n".join(map(json.dumps, records)))) == {"1": "a+b:1 a:0"}
     assert attempts(pl.DataFrame(records)) == {"1": "a+b:1 a:0"}
     floats = pl.DataFrame({"user_id": [1e7, 1e7], "skill": [7.0, float("nan")], "correct": [1, 0]})
@@ -143,17 +154,36 @@ def test_list_cells_and_float_ids():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("logs/assist09_raw_sample.csv", {"layout": "assist2009", "students": 15, "skills": 74, "responses": 1548, "attempts": 1210, "dropped": {"no skill": 338, "duplicate": 1}}),
+        (
+            "logs/assist09_raw_sample.csv",
+            {
+                "layout": "assist2009",
+                "students": 15,
+                "skills": 74,
+                "responses": 1548,
+                "attempts": 1210,
+                "dropped": {"no skill": 338, "duplicate": 1},
+            },
+        ),
         ("logs/pykt_assist2015_train_valid.csv", {"students": 15275, "responses": 544339}),
         ("logs/pykt_assist2015_test.csv", {"students": 3818, "responses": 138458}),
         ("logs/akt_assist2009_pid_test1.csv", {"students": 830, "responses": 60915}),
-        ("paper/assist2009_updated/assist2009_updated_train.csv", {"students": 2921, "skills": 110, "responses": 224218}),
-        ("paper/assist2009_updated/assist2009_updated_test.csv", {"students": 1230, "responses": 101419, "targets": 100189}),
+        (
+            "paper/assist2009_updated/assist2009_updated_train.csv",
+            {"students": 2921, "skills": 110, "responses": 224218},
+        ),
+        (
+            "paper/assist2009_updated/assist2009_updated_test.csv",
+            {"students": 1230, "responses": 101419, "targets": 100189},
+        ),
         ("paper/assist2015/assist2015_train.csv", {"students": 13935, "skills": 100, "responses": 484040}),
         ("paper/assist2015/assist2015_test.csv", {"students": 5905, "responses": 199761, "targets": 193856}),
         ("paper/STATICS/STATICS_train.csv", {"students": 229, "skills": 1223, "responses": 130184}),
         ("paper/STATICS/STATICS_test.csv", {"students": 104, "responses": 59113, "targets": 59009}),
-        ("paper/synthetic/naive_c5_q50_s4000_v0_test.csv", {"students": 2000, "skills": 50, "responses": 100000, "targets": 98000}),
+        (
+            "paper/synthetic/naive_c5_q50_s4000_v0_test.csv",
+            {"students": 2000, "skills": 50, "responses": 100000, "targets": 98000},
+        ),
     ],
 )
 def test_public_counts(assets, name, expected):

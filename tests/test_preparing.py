@@ -96,7 +96,13 @@ def test_an_interrupted_prepare_leaves_no_dataset(fault):
         wait_until(lambda: list(Path("out").glob(".work/*/scratch/*.arrow")))
         process.send_signal(signal.SIGKILL)
     else:
-        process = start("prepare", "log.parquet", "--out", "out", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, 2**22)))
+        process = start(
+            "prepare",
+            "log.parquet",
+            "--out",
+            "out",
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, 2**22)),
+        )
     _, stderr = process.communicate()
     assert process.returncode == (-9 if fault == "kill" else 1)
     assert "Traceback" not in stderr
@@ -107,7 +113,15 @@ def test_an_interrupted_prepare_leaves_no_dataset(fault):
 
 @pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.parquet"])
 def test_simulate(name, log):
-    arguments = ["simulate", "--students=300", "--skills=12", "--concepts=3", "--mean-length=30", "--out", name]
+    arguments = [
+        "simulate",
+        "--students=300",
+        "--skills=12",
+        "--concepts=3",
+        "--mean-length=30",
+        "--out",
+        name,
+    ]
     assert cli(*arguments)["responses"] == len(log)
     assert read(name).fingerprint == read(log).fingerprint
     assert "exists" in refusal(*arguments)

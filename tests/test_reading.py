@@ -68,7 +68,10 @@ def test_ambiguous_values_name_the_option():
 
 def test_a_later_file_settles_the_date_order(monkeypatch):
     monkeypatch.setattr(reader, "CHUNK_ROWS", 1)
-    files = [write("a.csv", HEADER + "s,a,1,01/02/2024\ns,b,1,02/01/2024\n"), write("b.csv", HEADER + "s,c,0,25/03/2024\n")]
+    files = [
+        write("a.csv", HEADER + "s,a,1,01/02/2024\ns,b,1,02/01/2024\n"),
+        write("b.csv", HEADER + "s,c,0,25/03/2024\n"),
+    ]
     assert attempts(files) == {"s": "b:1 a:1 c:0"}
 
 
@@ -80,7 +83,11 @@ def test_a_later_file_settles_the_date_order(monkeypatch):
         ("item_id,timestamp", "a,1,q,5 c,0,r,5 b,1,q,5 a,1,q,5 b,1,q,6", "a+b:1 c:0 a:1 b:1"),
         ("item_id,timestamp", "a,1,q,0 b,1,q,0 c,0,r,0 d,1,q,0", "a+b:1 c:0 d:1"),
         ("item_id", "a,1,q b,1,q a,1,q b,1,q", "a+b:1 a+b:1"),
-        ("timestamp", "b,1,2024-01-01T10:00:07 a,1,2024-01-01T10:00:07 c,0,2024-01-01T10:00:07 a,1,2024-01-01T11:00:00", "a+b:1 c:0 a:1"),
+        (
+            "timestamp",
+            "b,1,2024-01-01T10:00:07 a,1,2024-01-01T10:00:07 c,0,2024-01-01T10:00:07 a,1,2024-01-01T11:00:00",
+            "a+b:1 c:0 a:1",
+        ),
         ("timestamp", "a,1,1 b,1,1 a,0,2 c,0,2", "a+b:1 a+c:0"),
         ("timestamp", "a,1,1 b,0,1 c,1,1 a,0,2", "a:1 b:0 c:1 a:0"),
         ("timestamp", "a,1,2024-01-01 b,1,2024-01-01 c,1,2024-01-02", "a:1 b:1 c:1"),
@@ -101,11 +108,31 @@ def test_an_attempt_id_with_two_answers_is_refused():
 
 
 def test_every_row_is_kept_or_counted_with_its_line():
-    rows = ["s,a,1,1", "  ", ",a,1,2", "s,,1,3", "", "s,a,,4", "s,a,0.5,5", HEADER.strip(), "s,a,maybe,6", "s,a,0,"]
+    rows = [
+        "s,a,1,1",
+        "  ",
+        ",a,1,2",
+        "s,,1,3",
+        "",
+        "s,a,,4",
+        "s,a,0.5,5",
+        HEADER.strip(),
+        "s,a,maybe,6",
+        "s,a,0,",
+    ]
     summary = read(write("log.csv", "My export\n" + HEADER + "\n".join(rows))).summary
     assert summary["responses"] + sum(summary["dropped"].values()) == len(rows)
     lines = {reason: int(example.split()[-1]) for reason, example in summary["dropped_examples"].items()}
-    assert lines == {"empty row": 4, "no student": 5, "no skill": 6, "no answer": 8, "partial credit": 9, "repeated header": 10, "unreadable answer": 11, "no time": 12}
+    assert lines == {
+        "empty row": 4,
+        "no student": 5,
+        "no skill": 6,
+        "no answer": 8,
+        "partial credit": 9,
+        "repeated header": 10,
+        "unreadable answer": 11,
+        "no time": 12,
+    }
 
 
 @pytest.mark.parametrize(
@@ -138,7 +165,9 @@ def test_broken_files_name_the_cause(content, message):
 def test_only_used_columns_must_decode():
     content = "user_id,skill,correct,remarque é\ns,a,1,é\n"
     assert attempts(write("log.csv", content, "cp1252")) == {"s": "a:1"}
-    assert attempts(write("log.csv", content.replace(",a,", ",é,"), "cp1252"), encoding="cp1252") == {"s": "é:1"}
+    assert attempts(write("log.csv", content.replace(",a,", ",é,"), "cp1252"), encoding="cp1252") == {
+        "s": "é:1"
+    }
 
 
 def test_inputs_of_different_shapes_are_refused():
@@ -158,11 +187,30 @@ styles = st.fixed_dictionaries(
 
 @settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    rows=st.lists(st.tuples(st.sampled_from(["007", "7", "Zoë", "a,b"]), names, st.booleans()), min_size=1, max_size=12),
+    rows=st.lists(
+        st.tuples(st.sampled_from(["007", "7", "Zoë", "a,b"]), names, st.booleans()), min_size=1, max_size=12
+    ),
     style=styles,
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    words=st.sampled_from([("0", "1"), ("0.0", "1.0"), ("0,0", "1,0"), ("FALSE", "True"), ("Incorrect", "correct"), ("no", "YES")]),
-    spelling=st.sampled_from(["%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M", "%m/%d/%y %I:%M:%S %p", "%d %b %Y %H:%M", "%Y-%m-%dT%H:%M:%SZ"]),
+    words=st.sampled_from(
+        [
+            ("0", "1"),
+            ("0.0", "1.0"),
+            ("0,0", "1,0"),
+            ("FALSE", "True"),
+            ("Incorrect", "correct"),
+            ("no", "YES"),
+        ]
+    ),
+    spelling=st.sampled_from(
+        [
+            "%Y-%m-%d %H:%M:%S",
+            "%d.%m.%Y %H:%M",
+            "%m/%d/%y %I:%M:%S %p",
+            "%d %b %Y %H:%M",
+            "%Y-%m-%dT%H:%M:%SZ",
+        ]
+    ),
     case=st.sampled_from([str.lower, str.upper, lambda name: name.replace("_", " ").title()]),
     pad=st.sampled_from(["", " ", "\u00a0"]),
     title=st.sampled_from(["", "Answers, spring term\n\n"]),
@@ -173,9 +221,14 @@ def test_files_as_people_save_them(rows, style, encoding, words, spelling, case,
     for student, skill, correct in rows:
         expected[student] = f"{expected.get(student, '')} {skill}:{correct:d}".lstrip(" ")
     times = [datetime(2024, 1, 25) + timedelta(hours=37 * i) for i in range(len(rows))]
-    cells = [[student, skill, words[correct], time.strftime(spelling)] for (student, skill, correct), time in zip(rows, times, strict=True)]
+    cells = [
+        [student, skill, words[correct], time.strftime(spelling)]
+        for (student, skill, correct), time in zip(rows, times, strict=True)
+    ]
     cells += [[], [""] * 4]
     random.shuffle(cells)
     text = io.StringIO()
-    csv.writer(text, **style).writerows([pad + cell + pad for cell in row] for row in [map(case, HEADER.strip().split(",")), *cells])
+    csv.writer(text, **style).writerows(
+        [pad + cell + pad for cell in row] for row in [map(case, HEADER.strip().split(",")), *cells]
+    )
     assert attempts(write("log.csv", title + text.getvalue(), encoding)) == expected

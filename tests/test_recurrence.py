@@ -64,9 +64,7 @@ def assert_same(actual, expected):
 
 @CELLS
 @pytest.mark.parametrize("hidden", [1, 13, 32, 70])
-@pytest.mark.parametrize(
-    "lengths", [[1], [0, 0], [5, 0, 1, 17, 5], [300, *range(40), *[3] * 130]], ids=len
-)
+@pytest.mark.parametrize("lengths", [[1], [0, 0], [5, 0, 1, 17, 5], [300, *range(40), *[3] * 130]], ids=len)
 def test_fused_equals_reference(rnn, hidden, lengths):
     model, batch = network(rnn, hidden), histories(lengths)
     assert_same(run(model, batch, fused.recur), run(model, batch, reference.recur))

@@ -50,8 +50,12 @@ def test_answer_by_answer_equals_the_batch(models, rnn):
     model, log = kqn_dist.load(models[rnn]), multi_skill_log(1, 25)
     predicted, student = model.predict(log), model.student()
     for (position,), rows in predicted.group_by("position", maintain_order=True):
-        assert student.probability(rows["skill_id"]) == pytest.approx(rows["attempt_probability"][0], abs=1e-5)
-        assert [student.probability(skill) for skill in rows["skill_id"]] == pytest.approx(rows["probability"], abs=1e-5)
+        assert student.probability(rows["skill_id"]) == pytest.approx(
+            rows["attempt_probability"][0], abs=1e-5
+        )
+        assert [student.probability(skill) for skill in rows["skill_id"]] == pytest.approx(
+            rows["probability"], abs=1e-5
+        )
         student = model.student(student.state)
         assert student.update([*rows["skill_id"].reverse(), "unheard of"], rows["correct"][0]) == len(rows)
         assert rows["attempt_id"].to_list() == [f"0-{position}"] * len(rows)
@@ -62,7 +66,9 @@ def test_answer_by_answer_equals_the_batch(models, rnn):
 
 def test_predictions_join_back_by_the_users_keys(model):
     log = multi_skill_log(5, 6).rename({"item_id": "problem_id"}).with_row_index("row_id")
-    log = log.with_columns(pl.from_epoch("timestamp").dt.cast_time_unit("us"), pl.col("row_id").cast(pl.String)).sample(fraction=1, shuffle=True, seed=0)
+    log = log.with_columns(
+        pl.from_epoch("timestamp").dt.cast_time_unit("us"), pl.col("row_id").cast(pl.String)
+    ).sample(fraction=1, shuffle=True, seed=0)
     log.write_csv("log.csv")
     predicted = model.predict("log.csv").sort("line")
     assert predicted["line"].to_list() == list(range(2, len(log) + 2))
@@ -70,13 +76,21 @@ def test_predictions_join_back_by_the_users_keys(model):
 
 
 def test_unknown_skills_are_skipped_and_counted(score, model, log):
-    odd = pl.DataFrame({"student_id": ["s1", "lost", "single"], "skill_id": ["?", "?", "k1"], "correct": 1, "timestamp": 5}).cast(log.schema)
+    odd = pl.DataFrame(
+        {"student_id": ["s1", "lost", "single"], "skill_id": ["?", "?", "k1"], "correct": 1, "timestamp": 5}
+    ).cast(log.schema)
     pl.concat([log, odd]).write_csv("log.csv")
     result = cli(*score("log.csv", "--out=out", "--predictions"))
-    assert (result["students"], result["unknown_skill_responses"], result["starting_state_students"]) == (302, 2, 1)
+    assert (result["students"], result["unknown_skill_responses"], result["starting_state_students"]) == (
+        302,
+        2,
+        1,
+    )
     predictions, mastery = table("out", "predictions"), table("out", "mastery")
     assert predictions.filter(pl.col("probability").is_null())["skill_id"].to_list() == ["?", "?"]
-    assert predictions.filter(student_id="s1")["position"].to_list() == list(range(len(log.filter(student_id="s1")) + 1))
+    assert predictions.filter(student_id="s1")["position"].to_list() == list(
+        range(len(log.filter(student_id="s1")) + 1)
+    )
     assert_close(mastery.filter(student_id="s1"), model.mastery(log.filter(student_id="s1")))
     lost = mastery.filter("from_starting_state")
     assert set(lost["student_id"]) == {"lost"}
@@ -88,9 +102,18 @@ def test_unknown_skills_are_skipped_and_counted(score, model, log):
 
 def test_skills_recommendations_and_groups(score, model, log, log_file, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_RESPONSES", 3000)
-    classes = pl.DataFrame({"student_id": [f"s{i}" for i in (*range(1, 400), 1)], "class": [f"c{i % 7}" for i in range(400)]})
+    classes = pl.DataFrame(
+        {"student_id": [f"s{i}" for i in (*range(1, 400), 1)], "class": [f"c{i % 7}" for i in range(400)]}
+    )
     classes.write_csv("classes.csv")
-    options = ["--skills=k1,k2", "--skills=k3", "--recommend=2", "--target=0.6", "--candidates", write("c.txt", "k3\nk4\nk5\nk6\n")]
+    options = [
+        "--skills=k1,k2",
+        "--skills=k3",
+        "--recommend=2",
+        "--target=0.6",
+        "--candidates",
+        write("c.txt", "k3\nk4\nk5\nk6\n"),
+    ]
     cli(*score(log_file, "--out=out", "--groups=classes.csv", *options))
     full = model.mastery(log)
     mastery = full.filter(pl.col("skill_id").is_in(["k1", "k2", "k3"]))
@@ -98,11 +121,22 @@ def test_skills_recommendations_and_groups(score, model, log, log_file, monkeypa
     ranked = full.filter(pl.col("skill_id").is_in(["k3", "k4", "k5", "k6"])).with_columns(
         rank=(pl.col("probability") - 0.6).abs().rank("ordinal").over("student_id").cast(pl.Int32)
     )
-    assert_close(table("out", "recommendations"), ranked.filter(pl.col("rank") <= 2).select("student_id", "rank", "skill_id", "probability"))
-    means = mastery.join(classes.unique(), "student_id").group_by(pl.col("class").alias("group_id"), "skill_id")
-    assert_close(table("out", "groups"), means.agg(pl.col("probability").mean(), students=pl.len().cast(pl.Int64)), ["group_id", "skill_id"])
+    assert_close(
+        table("out", "recommendations"),
+        ranked.filter(pl.col("rank") <= 2).select("student_id", "rank", "skill_id", "probability"),
+    )
+    means = mastery.join(classes.unique(), "student_id").group_by(
+        pl.col("class").alias("group_id"), "skill_id"
+    )
+    assert_close(
+        table("out", "groups"),
+        means.agg(pl.col("probability").mean(), students=pl.len().cast(pl.Int64)),
+        ["group_id", "skill_id"],
+    )
     assert "no skill 'k99'" in refusal(*score(log_file, "--out=none", "--skills=k99"))
-    assert "--groups" in refusal(*score(log_file, "--out=none", "--groups", write("g.csv", "student_id,class\nnobody,a\n")))
+    assert "--groups" in refusal(
+        *score(log_file, "--out=none", "--groups", write("g.csv", "student_id,class\nnobody,a\n"))
+    )
 
 
 def test_csv_is_safe_in_a_spreadsheet(score):
@@ -111,7 +145,10 @@ def test_csv_is_safe_in_a_spreadsheet(score):
     cli(*score("log.csv", "--out=out", "--format=csv"))
     content = Path("out/mastery/part-00000.csv").read_bytes()
     assert content.startswith(b"\xef\xbb\xbf")
-    assert {row["student_id"] for row in csv.DictReader(content.decode("utf-8-sig").splitlines())} == {"Zoë", *(f"'{n}" for n in names[:4])}
+    assert {row["student_id"] for row in csv.DictReader(content.decode("utf-8-sig").splitlines())} == {
+        "Zoë",
+        *(f"'{n}" for n in names[:4]),
+    }
 
 
 def test_out_is_never_mixed_or_lost(score, log_file):
@@ -179,7 +216,9 @@ def test_a_commit_that_is_cut_off_anywhere_is_finished_by_the_next_reader(monkey
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "skill_vectors.parquet", "model.json"])
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]], ids=["cut", "bit"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]], ids=["cut", "bit"]
+)
 def test_a_damaged_model_never_scores(models, log_file, name, damage):
     file = Path(shutil.copytree(models["gru"], "copy")) / name
     file.write_bytes(damage(file.read_bytes()))

@@ -22,7 +22,7 @@ from kqn_dist.training.baselines import baseline_aucs
 from kqn_dist.training.learner import Learner
 from kqn_dist.training.loop import Trainer
 from kqn_dist.workflows.material import Material
-from tests.helpers import assert_close, cli, multi_skill_log, read
+from tests.helpers import ROOT, assert_close, cli, multi_skill_log, read
 
 TINY = {"rnn_hidden": 16, "dim": 8, "mlp_hidden": 8, "epochs": 3}
 
@@ -53,14 +53,19 @@ def test_early_stopping_keeps_the_best_epoch(log):
 
 @pytest.mark.parametrize("columns", [["attempt_id"], ["item_id", "timestamp"], ["timestamp"], ["item_id"]])
 def test_multi_skill_attempts_do_not_leak(columns):
-    train, test = (multi_skill_log(250, 30, seed).select("student_id", "skill_id", "correct", *columns) for seed in (0, 1))
+    train, test = (
+        multi_skill_log(250, 30, seed).select("student_id", "skill_id", "correct", *columns)
+        for seed in (0, 1)
+    )
     measures = kqn_dist.fit(train, **TINY).evaluate(test)
     assert measures["targets"] == pytest.approx(250 * 29, rel=0.01)
     assert measures["auc"] == pytest.approx(0.5, abs=0.02)
 
 
 def test_the_same_rows_as_separate_answers_would_leak():
-    train, test = (multi_skill_log(250, 30, seed).select("student_id", "skill_id", "correct") for seed in (0, 1))
+    train, test = (
+        multi_skill_log(250, 30, seed).select("student_id", "skill_id", "correct") for seed in (0, 1)
+    )
     assert kqn_dist.fit(train, **TINY).evaluate(test)["auc"] > 0.8
 
 
@@ -91,7 +96,13 @@ def test_divergence_fails_the_trial_with_its_reason(log):
 def test_the_paper_recipe_is_the_papers_loss(log):
     settings = Settings.of(TINY | {"recipe": "paper", "dropout": 0})
     batch, learner = read(log).shard(0).histories(), Learner.new(settings, 12)
-    loss = objective.summed_loss(learner, settings, batch, np.zeros(len(batch), np.uint64), objective.dropout_masks(settings, np.random.default_rng(0)))
+    loss = objective.summed_loss(
+        learner,
+        settings,
+        batch,
+        np.zeros(len(batch), np.uint64),
+        objective.dropout_masks(settings, np.random.default_rng(0)),
+    )
     measures = evaluation.summarise(evaluation.predict(learner.weights(), [batch]))
     assert objective.count_targets(settings, batch) == measures["targets"] == len(log) - 300
     assert loss.item() / measures["targets"] == pytest.approx(measures["log_loss"], rel=1e-5)
@@ -113,7 +124,9 @@ def test_many_skills_train_only_the_rows_in_use(monkeypatch):
         objective.summed_loss(learner, settings, batch, np.arange(9, dtype=np.uint64), masks).backward()
         gradients.append([p.grad for p in learner.parameters()])
     assert any(gradient.is_sparse for gradient in gradients[0])
-    torch.testing.assert_close([gradient.to_dense() for gradient in gradients[0]], gradients[1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        [gradient.to_dense() for gradient in gradients[0]], gradients[1], atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"dkt": True}, {"dkt": True, "input_vectors": torch.rand(12, 5)}])
@@ -124,9 +137,14 @@ def test_shared_inputs_fold_into_the_plain_network(log, options):
 
 
 def test_continuing_from_a_model_starts_as_that_model_and_adds_skills(log, model):
-    more = pl.concat([log, log.head(900).with_columns(skill_id=pl.lit("a new one"), timestamp=pl.col("timestamp") + 1)])
+    more = pl.concat(
+        [log, log.head(900).with_columns(skill_id=pl.lit("a new one"), timestamp=pl.col("timestamp") + 1)]
+    )
     material = Material.of(read(more), model.saved)
-    one = material.trial(Location.of("trial"), Settings.of(model.settings | {"learning_rate": 1e-9, "epochs": 1, "weight_decay": 0}))
+    one = material.trial(
+        Location.of("trial"),
+        Settings.of(model.settings | {"learning_rate": 1e-9, "epochs": 1, "weight_decay": 0}),
+    )
     one.run()
     continued = kqn_dist.Model(material.model(one.network(), one.settings, one.train))
     assert continued.skill_ids == [*model.skill_ids, "a new one"]
@@ -186,13 +204,20 @@ def test_later_auc_and_wrong_moves_match_a_plain_count(model, log):
                 scores.append(chance[row + student, later // 2])
                 answers.append(later % 2)
                 weights.append(1 / (high - row))
-    assert measures["later_auc"] == pytest.approx(sk.roc_auc_score(answers, scores, sample_weight=weights), abs=0.008)
+    assert measures["later_auc"] == pytest.approx(
+        sk.roc_auc_score(answers, scores, sample_weight=weights), abs=0.008
+    )
     assert measures["wrong_direction_rate"] == pytest.approx(np.mean(wrong), abs=2e-4)
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [({"dimm": 3}, "Did you mean 'dim'"), ({"rnn": "rnn"}, "lstm or gru"), ({"dim": 1.5}, "whole number"), ({"dropout": "nan"}, "from 0 to")],
+    [
+        ({"dimm": 3}, "Did you mean 'dim'"),
+        ({"rnn": "rnn"}, "lstm or gru"),
+        ({"dim": 1.5}, "whole number"),
+        ({"dropout": "nan"}, "from 0 to"),
+    ],
 )
 def test_bad_settings(log, values, message):
     with pytest.raises(InputError, match=message):
@@ -200,6 +225,7 @@ def test_bad_settings(log, values, message):
 
 
 def test_the_numerical_core_imports_without_the_rest():
-    blocked = "ray mlflow polars typer xxhash filelock".split()
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import kqn_dist.training.trials, kqn_dist.model.saved"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    blocked = ["ray", "mlflow", "polars", "typer", "xxhash", "filelock"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
+    code += "import kqn_dist.training.trials, kqn_dist.model.saved, benchmarks.gpu"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -19,7 +19,24 @@ from kqn_dist.data import shards, simulation
 from kqn_dist.storage import Location
 from kqn_dist.tracking.store import Store
 from tests.helpers import (
-    KQN, SMALL, Service, answers, assert_close, checked_refusal, cli, finish, free_port, listeners, multi_skill_log, read, refusal, run, start, table, titled, wait_until,
+    KQN,
+    SMALL,
+    Service,
+    answers,
+    assert_close,
+    checked_refusal,
+    cli,
+    finish,
+    free_port,
+    listeners,
+    multi_skill_log,
+    read,
+    refusal,
+    run,
+    start,
+    table,
+    titled,
+    wait_until,
 )
 
 
@@ -42,9 +59,21 @@ def searched(log_file, tmp_path_factory):
     """One search, in a folder with an awkward name. One of its learning rates diverges."""
     folder = tmp_path_factory.mktemp("tuned") / "my runs 100%"
     folder.mkdir()
-    simulation.write(simulation.simulate(100, 12, concepts=3, first_student=1000), Location.of(folder / "test.csv"))
+    simulation.write(
+        simulation.simulate(100, 12, concepts=3, first_student=1000), Location.of(folder / "test.csv")
+    )
     grid = ["--set=rnn=gru,lstm", "--set=learning_rate=0.01,1e30", "--set=epochs=4"]
-    result = run("tune", log_file, "--test=test.csv", *SMALL, *grid, "--repeats=2", "--dkt", cwd=folder, env={"KQN_DIST_HOME": ""})
+    result = run(
+        "tune",
+        log_file,
+        "--test=test.csv",
+        *SMALL,
+        *grid,
+        "--repeats=2",
+        "--dkt",
+        cwd=folder,
+        env={"KQN_DIST_HOME": ""},
+    )
     return SimpleNamespace(folder=folder, result=result, home=str(folder / "kqn-runs"))
 
 
@@ -65,22 +94,42 @@ def test_the_search_is_in_mlflow(tuned, searched, log):
     assert list(tuned["baselines"]) == ["skill mean", "PFA", "DKT", "DKT+KQN"]
     model = kqn_dist.load("models:/kqn@champion")
     assert model.saved.digest == kqn_dist.load(tuned["model"]).saved.digest
-    assert model.evaluate(searched.folder / "test.csv")["auc"] == pytest.approx(tuned["test"]["auc"], abs=1e-6)
+    assert model.evaluate(searched.folder / "test.csv")["auc"] == pytest.approx(
+        tuned["test"]["auc"], abs=1e-6
+    )
     assert sum(model.saved.skill_responses) == len(log)
 
     parent = store.client.get_run(tuned["run_id"])
     assert (parent.info.status, parent.data.params["fingerprint"]) == ("FINISHED", read(log).fingerprint)
-    children = store.client.search_runs([store.experiment], f"tags.mlflow.parentRunId = '{tuned['run_id']}' and params.network = 'KQN' and tags.kqn.kind = 'trial'")
+    children = store.client.search_runs(
+        [store.experiment],
+        f"tags.mlflow.parentRunId = '{tuned['run_id']}' "
+        "and params.network = 'KQN' and tags.kqn.kind = 'trial'",
+    )
     assert sorted(child.info.status for child in children) == ["FAILED"] * 4 + ["FINISHED"] * 4
     good = next(child for child in children if child.info.status == "FINISHED")
-    assert [point.step for point in store.client.get_metric_history(good.info.run_id, "valid_auc")] == [1, 2, 3, 4]
+    assert [point.step for point in store.client.get_metric_history(good.info.run_id, "valid_auc")] == [
+        1,
+        2,
+        3,
+        4,
+    ]
     assert not [path for path in Path(searched.home).rglob("*") if path.suffix in (".pkl", ".pt", ".pth")]
 
 
 def test_reports_compare_the_best_trials(tuned):
-    result = cli("report", "--model=models:/kqn@champion", "--tune-run", tuned["run_id"], "--out=report", "--permutations=99")
+    result = cli(
+        "report",
+        "--model=models:/kqn@champion",
+        "--tune-run",
+        tuned["run_id"],
+        "--out=report",
+        "--permutations=99",
+    )
     assert len({(test["a"], test["b"]) for test in result["mantel"]}) == 3
-    assert "report/report.html" in [file.path for file in Store().client.list_artifacts(tuned["run_id"], "report")]
+    assert "report/report.html" in [
+        file.path for file in Store().client.list_artifacts(tuned["run_id"], "report")
+    ]
     assert "No model" in refusal("evaluate", "x.csv", "--model=models:/kqn@nobody")
     assert "No run" in refusal("report", "--tune-run=nothing", "--out=other")
 
@@ -94,18 +143,35 @@ def test_the_logged_model_is_served(tuned, log):
     loaded = mlflow.pyfunc.load_model(folder)
     assert set(loaded.input_example["student_id"]) == {"example"}
     assert_close(pl.from_pandas(loaded.predict(rows.to_pandas())), model.mastery(rows))
-    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", "models:/kqn@champion", "--env-manager=local", f"--port={port}"]
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "models",
+        "serve",
+        "-m",
+        "models:/kqn@champion",
+        "--env-manager=local",
+        f"--port={port}",
+    ]
     env = {"MLFLOW_TRACKING_URI": store.uri, "PATH": f"{Path(KQN).parent}:{os.environ['PATH']}"}
     with Service(command, "serve", env, ready=lambda: answers(f"http://127.0.0.1:{port}/ping") == 200):
         body = {"dataframe_records": rows.to_dicts(), "params": {"output": "predictions"}}
         served = requests.post(f"http://127.0.0.1:{port}/invocations", json=body).json()["predictions"]
-    assert [row["probability"] for row in served] == pytest.approx(model.predict(rows)["probability"], abs=1e-5)
+    assert [row["probability"] for row in served] == pytest.approx(
+        model.predict(rows)["probability"], abs=1e-5
+    )
 
 
 def test_the_ui_serves_the_store_on_loopback(tuned):
     port = free_port()
-    with Service([KQN, "ui", f"--port={port}"], "ui", ready=lambda: answers(f"http://127.0.0.1:{port}/health") == 200) as ui:
-        assert tuned["name"] in requests.get(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={tuned['run_id']}").text
+    with Service(
+        [KQN, "ui", f"--port={port}"], "ui", ready=lambda: answers(f"http://127.0.0.1:{port}/health") == 200
+    ) as ui:
+        assert (
+            tuned["name"]
+            in requests.get(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={tuned['run_id']}").text
+        )
         processes = ui.tree()
         assert listeners(processes) == {("127.0.0.1", port)}
         assert "in use" in refusal("ui", f"--port={port}")
@@ -132,7 +198,14 @@ def test_two_workers_equal_one_and_listen_on_loopback(store, log):
     long = pl.concat(simulation.simulate(1, 12, mean_length=900, skew=0, first_student=998))
     pl.concat([log.filter(pl.col("student_id").str.len_chars() < 4), long]).write_csv("log.csv")
     settings = {"rnn_hidden": 16, "dim": 8, "mlp_hidden": 8, "epochs": 2, "learning_rate": 0.002}
-    process = start("tune", "log.csv", *(f"--set={k}={v}" for k, v in settings.items()), "--set=batch_size=1,13", "--workers=2", "--json")
+    process = start(
+        "tune",
+        "log.csv",
+        *(f"--set={k}={v}" for k, v in settings.items()),
+        "--set=batch_size=1,13",
+        "--workers=2",
+        "--json",
+    )
     addresses, most = set(), 0
     while process.poll() is None:
         addresses |= listeners([psutil.Process(process.pid), *family(process)])
@@ -144,9 +217,11 @@ def test_two_workers_equal_one_and_listen_on_loopback(store, log):
     assert {ip for ip, _ in addresses} - {"::1"} == {"127.0.0.1"}
     for row in result["leaderboard"]:
         alone = kqn_dist.fit("log.csv", **settings, batch_size=row["settings"]["batch_size"])
-        together = kqn_dist.load(Path(os.environ["KQN_DIST_HOME"]) / "artifacts" / child_run(store, row["trial"]) / "artifacts/kqn")
+        together = kqn_dist.load(f"runs:/{child_run(store, row['trial'])}/kqn")
         assert row["valid_auc"] == pytest.approx(alone.valid_auc, abs=1e-4)
-        torch.testing.assert_close(together.saved.network.state_dict(), alone.saved.network.state_dict(), atol=2e-4, rtol=0)
+        torch.testing.assert_close(
+            together.saved.network.state_dict(), alone.saved.network.state_dict(), atol=2e-4, rtol=0
+        )
 
 
 def child_run(store, name):
@@ -166,8 +241,18 @@ def test_asha_stops_poor_trials_of_a_demo_that_registers_apart(store):
 def test_ctrl_c_leaves_no_process_and_the_search_resumes(store, home):
     multi_skill_log(400, 30).write_csv("coin.csv")
     multi_skill_log(400, 30, seed=1).write_csv("test.csv")
-    arguments = ["tune", "coin.csv", "--test=test.csv", *SMALL, "--set=epochs=25", "--set=patience=0", "--checkpoint-seconds=0"]
-    process = start(*arguments, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    arguments = [
+        "tune",
+        "coin.csv",
+        "--test=test.csv",
+        *SMALL,
+        "--set=epochs=25",
+        "--set=patience=0",
+        "--checkpoint-seconds=0",
+    ]
+    process = start(
+        *arguments, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     wait_until(lambda: list(home.glob("searches/*/trials/*/checkpoint.safetensors")))
     processes = family(process)
     os.killpg(process.pid, signal.SIGINT)

@@ -17,7 +17,7 @@ _SILHOUETTE_SKILLS = 2000
 
 
 def tree(vectors: Array, distance: str, linkage: str) -> Array:
-    return np.asarray(hierarchy.linkage(distances.condensed(vectors, distance), linkage))  # type: ignore[call-overload]
+    return np.asarray(hierarchy.linkage(distances.condensed(vectors, distance), linkage))  # type: ignore[arg-type]
 
 
 def cut(merges: Array, clusters: int) -> Ints:

@@ -17,7 +17,9 @@ _ROWS = 256
 
 def points(model: SavedModel, skills: Ints, distance: str) -> Array:
     """The unit vectors, a row a skill, that `distance` is measured between."""
-    vectors = _influence(model, skills) if distance == "influence" else model.skill_vectors[skills].astype(float)
+    vectors = (
+        _influence(model, skills) if distance == "influence" else model.skill_vectors[skills].astype(float)
+    )
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30))
 
 
@@ -32,7 +34,7 @@ def _influence(model: SavedModel, skills: Ints) -> Array:
     one_answer = Histories(np.arange(len(tokens) + 1), tokens, np.ones(len(tokens), np.bool_))
     with torch.no_grad():
         h = recurrence.run(weights, one_answer, Queries.none())[1][:, : weights.hidden].double().numpy()
-    triangle = np.linalg.qr(weights.readout.double().numpy()[skills], "r")
+    triangle = torch.linalg.qr(weights.readout.double()[skills], "r").R.numpy()
     return np.asarray((h[1::2] - h[0::2]) @ triangle.T)
 
 

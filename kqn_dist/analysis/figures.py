@@ -36,7 +36,9 @@ def calibration_figure(curves: Mapping[str, Sequence[Mapping[str, float]]]) -> F
     axes.plot([0, 1], [0, 1], "--", color="0.6", label="perfect")
     for name, bins in curves.items():
         axes.plot([b["predicted"] for b in bins], [b["observed"] for b in bins], "o-", label=name)
-    axes.set(xlabel="Predicted probability", ylabel="Share correct", title="Calibration", xlim=(0, 1), ylim=(0, 1))
+    axes.set(
+        xlabel="Predicted probability", ylabel="Share correct", title="Calibration", xlim=(0, 1), ylim=(0, 1)
+    )
     axes.legend()
     return figure
 
@@ -63,22 +65,50 @@ def trace_figure(trace: Trace, needs_fonts: bool) -> Figure:
     figure = Figure((width, 1.7 + 0.34 * rows), layout="constrained")
     strip, axes = figure.subplots(2, sharex=True, height_ratios=[0.6, rows])
     extent = (0.5, steps + 0.5, rows - 0.5, -0.5)
-    image = axes.imshow(100 * trace.probabilities, "RdYlBu", vmin=0, vmax=100, aspect="auto", extent=extent, interpolation="nearest" if steps < 2000 else "auto")
-    strip.imshow(trace.correct[None], ListedColormap([_WRONG, _RIGHT]), vmin=0, vmax=1, aspect="auto", extent=(0.5, steps + 0.5, 0, 1), interpolation="nearest")
+    image = axes.imshow(
+        100 * trace.probabilities,
+        "RdYlBu",
+        vmin=0,
+        vmax=100,
+        aspect="auto",
+        extent=extent,
+        interpolation="nearest" if steps < 2000 else "auto",
+    )
+    strip.imshow(
+        trace.correct[None],
+        ListedColormap([_WRONG, _RIGHT]),
+        vmin=0,
+        vmax=1,
+        aspect="auto",
+        extent=(0.5, steps + 0.5, 0, 1),
+        interpolation="nearest",
+    )
     strip.set_yticks([0.5], ["answer (green: correct)"])
     strip.tick_params(length=0)
-    strip.set_title(title, loc="left", fontsize=11, **text)  # type: ignore[arg-type]
+    strip.set_title(title, loc="left", fontsize=11, **text)
     row, step = np.nonzero(trace.practised)
     right = trace.correct[step]
     # Shape and place tell the answer too, for readers who cannot tell the colours apart.
-    for chosen, marker, shift, name in ((right, "^", -0.34, "practised, correct"), (~right, "v", 0.34, "practised, wrong")):
-        axes.scatter(step[chosen] + 1, row[chosen] + shift, 22 if annotated else 9, "black", marker=marker, linewidths=0, label=name, rasterized=steps > 5000)
+    for chosen, marker, shift, name in (
+        (right, "^", -0.34, "practised, correct"),
+        (~right, "v", 0.34, "practised, wrong"),
+    ):
+        axes.scatter(
+            step[chosen] + 1,
+            row[chosen] + shift,
+            22 if annotated else 9,
+            "black",
+            marker=marker,
+            linewidths=0,
+            label=name,
+            rasterized=steps > 5000,
+        )
     if annotated:
         axes.set_xticks(range(1, steps + 1))
         for (i, j), value in np.ndenumerate(trace.probabilities):
             colour = "white" if abs(value - 0.5) > 0.36 else "black"
             axes.text(j + 1, i, f"{100 * value:.0f}", ha="center", va="center", fontsize=8, color=colour)
-    axes.set_yticks(range(rows), labels, **text)  # type: ignore[arg-type]
+    axes.set_yticks(range(rows), labels, **text)
     axes.set(xlabel="Attempt", ylim=extent[2:])
     figure.colorbar(image, ax=[strip, axes], label="%", pad=0.01, fraction=0.04)
     figure.legend(loc="outside lower right", ncols=2, frameon=False)
@@ -99,11 +129,17 @@ def _fonts(text: str, required: bool) -> list[str]:
     """Installed families that together have every character of `text`."""
     families = ["DejaVu Sans"]
     missing = set(map(ord, text)) - _characters(font_manager.findfont(families[0]))
-    installed = [font for font in font_manager.fontManager.ttflist if font.style == "normal" and "Last Resort" not in font.name]
+    installed = [
+        font
+        for font in font_manager.fontManager.ttflist
+        if font.style == "normal" and "Last Resort" not in font.name
+    ]
     for font in sorted(installed, key=lambda font: ("Sans" not in font.name, font.name)):
         if missing and missing & _characters(font.fname):
             families.append(font.name)
             missing -= _characters(font.fname)
     if missing and required:
-        raise InputError(f"No installed font has '{chr(min(missing))}'. Write an .svg, or install one such as Noto Sans CJK.")
+        raise InputError(
+            f"No installed font has '{chr(min(missing))}'. Write an .svg, or install a Noto font."
+        )
     return [*families, "sans-serif"]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.distance import squareform
 
 from kqn_dist.errors import InputError
+from kqn_dist.model.jit import compiled
 
 Array = NDArray[np.float64]
 METHODS = ("pearson", "spearman")
@@ -93,11 +93,13 @@ def _condensed(matrix: Any, name: str) -> Array:
     if not np.isfinite(largest := max(square.max(), -square.min())):
         raise InputError(f"{name} holds NaN or infinity.")
     if _asymmetry(square) > 1e-5 * largest or np.abs(square.diagonal()).max() > 1e-3 * largest:
-        raise InputError(f"{name} is not a distance matrix: it must be symmetric, with zeros on the diagonal.")
+        raise InputError(
+            f"{name} is not a distance matrix: it must be symmetric, with zeros on the diagonal."
+        )
     return np.asarray(squareform(square, checks=False))
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _asymmetry(square: Array) -> float:
     worst = 0.0
     for i in range(len(square)):
@@ -106,7 +108,7 @@ def _asymmetry(square: Array) -> float:
     return worst
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _rank(values: Array, order: NDArray[np.int64]) -> None:
     """Average ranks, in place: SciPy's `rankdata` takes five times the memory."""
     low = 0
@@ -119,8 +121,10 @@ def _rank(values: Array, order: NDArray[np.int64]) -> None:
         low = high
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _permuted_sums(square: NDArray[np.float32], pairs: NDArray[np.float32], orders: NDArray[np.uint32]) -> Array:
+@compiled(fastmath={"reassoc", "contract"})
+def _permuted_sums(
+    square: NDArray[np.float32], pairs: NDArray[np.float32], orders: NDArray[np.uint32]
+) -> Array:
     """For each order p, the sum over i < j of square[p[i], p[j]] * pairs[i, j]."""
     size, sums, start = len(square), np.zeros(len(orders)), 0
     for i in range(size - 1):

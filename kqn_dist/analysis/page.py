@@ -21,7 +21,20 @@ from kqn_dist.analysis.distances import Array
 from kqn_dist.analysis.study import Study
 from kqn_dist.analysis.tables import odds_by_distance
 
-_COLOURS = ("#1f77b4", "#e6720d", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#d152a8", "#0fa3b1", "#9a9b12", "#393b79", "#637939", "#a55194")
+_COLOURS = (
+    "#1f77b4",
+    "#e6720d",
+    "#2ca02c",
+    "#d62728",
+    "#9467bd",
+    "#8c564b",
+    "#d152a8",
+    "#0fa3b1",
+    "#9a9b12",
+    "#393b79",
+    "#637939",
+    "#a55194",
+)
 _HEAT_PIXELS = 1400
 _TSNE_SKILLS = 3000
 
@@ -30,13 +43,20 @@ def colour(cluster: int) -> str:
     return _COLOURS[(cluster - 1) % len(_COLOURS)]
 
 
+def _number(value: float | None, digits: int = 2) -> str:
+    return "–" if value is None else f"{value:,.{digits}f}"
+
+
 def render(study: Study, tables: Mapping[str, pl.DataFrame]) -> str:
     main, order = study.subjects[0], leaves_list(study.merges)
     vectors = main.points(study.choices.distance)[order]
     skills = tables["skills"].to_dicts()  # in the dendrogram's order, and then those left out
     near = tables["neighbours"].rows_by_key("skill_id", named=True)
     for skill in skills:
-        skill |= {"label": skill["skill_name"] or skill["skill_id"], "neighbours": near.get(skill["skill_id"], [])}
+        skill |= {
+            "label": skill["skill_name"] or skill["skill_id"],
+            "neighbours": near.get(skill["skill_id"], []),
+        }
     for skill, (x, y) in zip(skills, _map(vectors), strict=False):
         skill |= {"x": x, "y": y}
     clusters = tables["clusters"].to_dicts()
@@ -45,9 +65,13 @@ def render(study: Study, tables: Mapping[str, pl.DataFrame]) -> str:
         cluster["members"] = sorted(members, key=lambda skill: -skill["responses"])
     script = files(__package__).joinpath("templates/report.js").read_text("utf-8")
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("kqn_dist.analysis"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("kqn_dist.analysis"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"colour": colour, "number": lambda value, digits=2: "–" if value is None else f"{value:,.{digits}f}"}
+    environment.filters |= {"colour": colour, "number": _number}
     return environment.get_template("report.html").render(
         study=study,
         skills=skills,
@@ -68,7 +92,9 @@ def _map(vectors: Array) -> Array:
     if np.ptp(vectors, axis=0).max() < 1e-9 or vectors.shape[1] < 2:
         return np.full((len(vectors), 2), 0.5)
     if 10 <= len(vectors) <= _TSNE_SKILLS:
-        places = TSNE(perplexity=min(30, len(vectors) / 3), max_iter=500, random_state=0).fit_transform(vectors)
+        places = TSNE(perplexity=min(30, len(vectors) / 3), max_iter=500, random_state=0).fit_transform(
+            vectors
+        )
     else:
         places = PCA(2, random_state=0).fit_transform(vectors)
     return np.asarray((places - places.min(0)) / np.maximum(np.ptp(places, axis=0), 1e-9))
@@ -83,7 +109,9 @@ def _branches(study: Study, order: Any) -> dict[str, str]:
         (x1, y1, first), (x2, y2, second), x = nodes[int(left)], nodes[int(right)], 1 - height / tallest
         cluster = first if first == second else 0
         nodes.append((x, (y1 + y2) / 2, cluster))
-        paths.setdefault(colour(cluster) if cluster else "#777", []).append(f"M{x1:.3f} {y1:.2f}H{x:.3f}V{y2:.2f}H{x2:.3f}")
+        paths.setdefault(colour(cluster) if cluster else "#777", []).append(
+            f"M{x1:.3f} {y1:.2f}H{x:.3f}V{y2:.2f}H{x2:.3f}"
+        )
     return {stroke: "".join(parts) for stroke, parts in paths.items()}
 
 

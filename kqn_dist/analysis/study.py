@@ -46,7 +46,10 @@ class Subject:
     def of(cls, name: str, model: SavedModel, min_responses: int) -> "Subject":
         rare = np.array(model.skill_responses) < min_responses
         empty = ~model.skill_vectors.any(1)
-        excluded = {model.skill_ids[k]: "few responses" if rare[k] else "all-zero vector" for k in np.flatnonzero(rare | empty)}
+        excluded = {
+            model.skill_ids[k]: "few responses" if rare[k] else "all-zero vector"
+            for k in np.flatnonzero(rare | empty)
+        }
         usable = np.flatnonzero(~(rare | empty))
         if not 3 <= len(usable) <= MAX_SKILLS:
             raise InputError(
@@ -67,7 +70,9 @@ class Subject:
         theirs = codes_in(self.ids, other.ids).astype(np.int64)
         ours = np.flatnonzero(theirs >= 0)
         if len(ours) < 3:
-            raise InputError(f"{self.name} and {other.name} share {len(ours)} usable skills, and comparing them takes 3.")
+            raise InputError(
+                f"{self.name} and {other.name} share {len(ours)} usable skills, and comparing them takes 3."
+            )
         return ours, theirs[ours]
 
 
@@ -87,9 +92,13 @@ class Study:
 def check(subjects: Sequence[Subject], choices: Choices, truth: Mapping[str, str] | None) -> None:
     skills = len(subjects[0].usable)
     if (choices.clusters or 0) > skills:
-        raise InputError(f"--clusters {choices.clusters} is more than the {skills} skills that can be clustered.")
+        raise InputError(
+            f"--clusters {choices.clusters} is more than the {skills} skills that can be clustered."
+        )
     if truth is not None and len(truth.keys() & set(subjects[0].ids)) < 2:
-        raise InputError(f"--true-clusters labels none of the model's skills, which look like '{subjects[0].ids[0]}'.")
+        raise InputError(
+            f"--true-clusters labels none of the model's skills, which look like '{subjects[0].ids[0]}'."
+        )
     for a, b in itertools.combinations(subjects, 2):
         a.shared_with(b)
 
@@ -100,11 +109,19 @@ def effort(subjects: Sequence[Subject], choices: Choices) -> float:
     return skills**2 * (4e-7 + pairs * choices.permutations * 1.5e-9)
 
 
-def study(subjects: Sequence[Subject], choices: Choices, truth: Mapping[str, str] | None, spread: Spread) -> Study:
+def study(
+    subjects: Sequence[Subject], choices: Choices, truth: Mapping[str, str] | None, spread: Spread
+) -> Study:
     main = subjects[0]
-    ways = list(dict.fromkeys([(choices.distance, choices.linkage), *itertools.product(PAPER_DISTANCES, clustering.LINKAGES)]))
+    ways = list(
+        dict.fromkeys(
+            [(choices.distance, choices.linkage), *itertools.product(PAPER_DISTANCES, clustering.LINKAGES)]
+        )
+    )
     points = {distance: main.points(distance) for distance, _ in ways}
-    trees = list(spread(operator.call, [partial(clustering.tree, points[d], d, linkage) for d, linkage in ways]))
+    trees = list(
+        spread(operator.call, [partial(clustering.tree, points[d], d, linkage) for d, linkage in ways])
+    )
     count = choices.clusters or clustering.choose_count(points[choices.distance], choices.distance, trees[0])
     labellings = [clustering.cut(tree, count) for tree in trees]
     known = [place for place, skill in enumerate(main.ids) if skill in (truth or {})]
@@ -120,10 +137,21 @@ def study(subjects: Sequence[Subject], choices: Choices, truth: Mapping[str, str
         for (distance, linkage), labels in zip(ways, labellings, strict=True)
     ]
     stability = _stability(subjects, choices, labellings[0], spread)
-    return Study(subjects, choices, trees[0], labellings[0], linkages[0]["ari"], stability, linkages, *_compare(subjects, choices, spread))
+    return Study(
+        subjects,
+        choices,
+        trees[0],
+        labellings[0],
+        linkages[0]["ari"],
+        stability,
+        linkages,
+        *_compare(subjects, choices, spread),
+    )
 
 
-def _stability(subjects: Sequence[Subject], choices: Choices, labels: Ints, spread: Spread) -> dict[int, float]:
+def _stability(
+    subjects: Sequence[Subject], choices: Choices, labels: Ints, spread: Spread
+) -> dict[int, float]:
     """How nearly each cluster recurs when the other models cluster the same skills, on average."""
     shared = [subjects[0].shared_with(other) for other in subjects[1:]]
     tasks = [
@@ -138,7 +166,9 @@ def _stability(subjects: Sequence[Subject], choices: Choices, labels: Ints, spre
     return {cluster: float(np.mean(values)) for cluster, values in overlaps.items()}
 
 
-def _compare(subjects: Sequence[Subject], choices: Choices, spread: Spread) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _compare(
+    subjects: Sequence[Subject], choices: Choices, spread: Spread
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     numbers = range(choices.permutations)
     blocks = [numbers[first : first + _PERMUTATION_BLOCK] for first in numbers[::_PERMUTATION_BLOCK]]
     pairs = []
@@ -151,8 +181,17 @@ def _compare(subjects: Sequence[Subject], choices: Choices, spread: Spread) -> t
     comparisons = [row | gap for (row, _), gap in zip(pairs, gaps, strict=True)]
 
     # The two distances rank pairs alike, so one Spearman test serves both.
-    tests = [(row, vectors, m) for row, vectors in pairs for m in METHODS if m == "pearson" or row["metric"] == "cosine"]
-    tasks = [partial(_mantel_block, *vectors, method, block, choices.seed) for _, vectors, method in tests for block in blocks]
+    tests = [
+        (row, vectors, m)
+        for row, vectors in pairs
+        for m in METHODS
+        if m == "pearson" or row["metric"] == "cosine"
+    ]
+    tasks = [
+        partial(_mantel_block, *vectors, method, block, choices.seed)
+        for _, vectors, method in tests
+        for block in blocks
+    ]
     results, mantel = spread(operator.call, tasks), []
     for row, _, method in tests:
         rhos, counts = zip(*itertools.islice(results, len(blocks)), strict=True)
@@ -170,6 +209,8 @@ def mean_distances(a: Array, b: Array, metric: str) -> dict[str, float]:
     return {"xi": float(np.abs(first, out=first).mean())} | means
 
 
-def _mantel_block(a: Array, b: Array, metric: str, method: str, block: range, seed: int) -> tuple[float | None, int]:
+def _mantel_block(
+    a: Array, b: Array, metric: str, method: str, block: range, seed: int
+) -> tuple[float | None, int]:
     test = MantelTest.of(distances.condensed(a, metric), distances.condensed(b, metric), method)
     return (None, 0) if test is None else (test.rho, test.exceedances(block, seed))

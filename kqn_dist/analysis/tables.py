@@ -27,8 +27,15 @@ def tables(study: Study) -> dict[str, pl.DataFrame]:
     )
     unused = np.setdiff1d(np.arange(len(ids)), usable)
     skills = skills[np.concatenate([usable[leaves_list(study.merges)], unused])]
-    clusters = skills.drop_nulls("cluster").group_by("cluster").agg(skills=pl.len(), responses=pl.col("responses").sum()).sort("cluster")
-    stability = pl.Series("stability", [study.stability.get(c) for c in clusters["cluster"]], dtype=pl.Float64)
+    clusters = (
+        skills.drop_nulls("cluster")
+        .group_by("cluster")
+        .agg(skills=pl.len(), responses=pl.col("responses").sum())
+        .sort("cluster")
+    )
+    stability = pl.Series(
+        "stability", [study.stability.get(c) for c in clusters["cluster"]], dtype=pl.Float64
+    )
 
     vectors, influence = main.points("cosine"), main.points("influence")
     nearest = distances.neighbours(main.points(study.choices.distance), NEIGHBOURS)
@@ -50,7 +57,9 @@ def tables(study: Study) -> dict[str, pl.DataFrame]:
                 "odds_ratio": distances.typical_odds_ratio(model, usable[own], usable[other]),
             }
         ),
-        "linkages": pl.DataFrame(study.linkages, schema_overrides={"ari": pl.Float64, "silhouette": pl.Float64}),
+        "linkages": pl.DataFrame(
+            study.linkages, schema_overrides={"ari": pl.Float64, "silhouette": pl.Float64}
+        ),
     }
     if len(usable) <= ALL_PAIRS_SKILLS:
         first, second = np.triu_indices(len(usable), 1)
@@ -69,8 +78,15 @@ def odds_by_distance(study: Study, bands: int = 6) -> list[dict[str, float]]:
     first, second = np.random.default_rng(0).choice(main.usable, (2, 5000))
     first, second = first[first != second], second[first != second]
     gaps = np.linalg.norm(main.model.skill_vectors[first] - main.model.skill_vectors[second], axis=1)
-    odds, band = distances.typical_odds_ratio(main.model, first, second), (gaps * bands / (gaps.max() + 1e-6)).astype(int)
+    odds, band = (
+        distances.typical_odds_ratio(main.model, first, second),
+        (gaps * bands / (gaps.max() + 1e-6)).astype(int),
+    )
     return [
-        {"euclidean": (gap := float(np.median(gaps[band == b]))), "cosine": gap**2 / 2, "odds_ratio": float(np.median(odds[band == b]))}
+        {
+            "euclidean": (gap := float(np.median(gaps[band == b]))),
+            "cosine": gap**2 / 2,
+            "odds_ratio": float(np.median(odds[band == b])),
+        }
         for b in np.unique(band)
     ]

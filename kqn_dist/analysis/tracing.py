@@ -38,7 +38,9 @@ def trace_of(model: SavedModel, dataset: Dataset, student: str, wanted: Sequence
         raise InputError(f"A trace shows up to {MAX_SKILLS} skills, and --skills lists {len(skills):,}.")
     attempts = Attempts.of(history)
     queries = Queries(np.tile(attempts.states_after, len(skills)), np.repeat(skills, len(attempts.correct)))
-    probabilities = recurrence.run(model.weights, history, queries)[0].sigmoid().numpy().reshape(len(skills), -1)
+    probabilities = (
+        recurrence.run(model.weights, history, queries)[0].sigmoid().numpy().reshape(len(skills), -1)
+    )
     names = dict(zip(dataset.skills.ids, dataset.skills.names, strict=True))
     labels = [(model.skill_ids[k], names.get(model.skill_ids[k]) or model.skill_names[k]) for k in skills]
     return Trace(

@@ -28,7 +28,11 @@ def _version(wanted: bool) -> None:
 
 
 @app.callback()
-def main(_: Annotated[bool, Option("--version", help="Print the version.", callback=_version, is_eager=True)] = False) -> None:
+def main(
+    _: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
     pass
 
 
@@ -37,22 +41,54 @@ def main(_: Annotated[bool, Option("--version", help="Print the version.", callb
 def tune(
     context: Any,
     options: Any,
-    inputs: Annotated[list[str] | None, Argument(metavar="[INPUT...]", help="The log to learn from. Without one, a simulated population.", show_default=False)] = None,
-    test: Annotated[list[str] | None, Option(metavar="INPUT", help="A log to measure the final model on. It never chooses anything.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[INPUT...]",
+            help="The log to learn from. Without one, a simulated population.",
+            show_default=False,
+        ),
+    ] = None,
+    test: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT", help="A log to measure the final model on. It never chooses anything."),
+    ] = None,
     spec: Annotated[str | None, Option(metavar="FILE.toml", help="A grid of settings: see jobs/.")] = None,
-    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=V1,V2", help="A fixed setting, or an axis of the grid.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=V1,V2", help="A fixed setting, or an axis of the grid."),
+    ] = None,
     repeats: Annotated[int | None, Option(min=1, help="Train each point with this many seeds.")] = None,
-    asha: Annotated[bool | None, Option("--asha/--no-asha", help="Stop poor trials early.", show_default=False)] = None,
-    init: Annotated[str | None, Option(metavar="MODEL", help="Continue from this model. New skills are added.")] = None,
-    dkt: Annotated[bool, Option("--dkt", help="Also train DKT, and DKT fed the winner's skill vectors.")] = False,
+    asha: Annotated[
+        bool | None, Option("--asha/--no-asha", help="Stop poor trials early.", show_default=False)
+    ] = None,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="Continue from this model. New skills are added.")
+    ] = None,
+    dkt: Annotated[
+        bool, Option("--dkt", help="Also train DKT, and DKT fed the winner's skill vectors.")
+    ] = False,
     workers: Annotated[int, Option(min=1, help="Data-parallel workers for each trial.")] = 1,
-    cpus_per_worker: Annotated[int | None, Option(min=1, help="By default, what the trials leave free.")] = None,
-    gpus_per_worker: Annotated[float | None, Option(min=0, help="By default 1 if there are GPUs. A fraction shares one.")] = None,
+    cpus_per_worker: Annotated[
+        int | None, Option(min=1, help="By default, what the trials leave free.")
+    ] = None,
+    gpus_per_worker: Annotated[
+        float | None, Option(min=0, help="By default 1 if there are GPUs. A fraction shares one.")
+    ] = None,
     name: Annotated[str | None, Option(help="A name for the search.")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on an interrupted search.")] = False,
-    checkpoint_seconds: Annotated[float, Option(min=0, help="The least time between a trial's checkpoints.")] = 30.0,
-    register: Annotated[str | None, Option(metavar="NAME", help="The registered model's name: by default kqn, or kqn-demo with no INPUT.")] = None,
-    promote: Annotated[bool, Option("--promote", help="Make the model champion, even if there is one.")] = False,
+    checkpoint_seconds: Annotated[
+        float, Option(min=0, help="The least time between a trial's checkpoints.")
+    ] = 30.0,
+    register: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The registered model's name: by default kqn, or kqn-demo with no INPUT."
+        ),
+    ] = None,
+    promote: Annotated[
+        bool, Option("--promote", help="Make the model champion, even if there is one.")
+    ] = False,
 ) -> Result:
     """Search a grid of settings, refit the best and register it in MLflow."""
     from kqn_dist.spec import Spec
@@ -61,8 +97,20 @@ def tune(
     from kqn_dist.workflows import tuning
 
     request = tuning.Request(
-        inputs or (), test or (), options, grid, workers, cpus_per_worker, gpus_per_worker,
-        name, resume, init, dkt, register, promote, checkpoint_seconds,
+        inputs or (),
+        test or (),
+        options,
+        grid,
+        workers,
+        cpus_per_worker,
+        gpus_per_worker,
+        name,
+        resume,
+        init,
+        dkt,
+        register,
+        promote,
+        checkpoint_seconds,
     )
     return tuning.tune(request, context) | {"inputs": test or inputs or ["INPUT"]}
 
@@ -75,15 +123,34 @@ def score(
     inputs: Inputs,
     model: ModelName,
     out: Annotated[str, Option(metavar="DIR", help="Where to write the result.", show_default=False)],
-    earlier: Annotated[str | None, Option("--from", metavar="EARLIER_DIR", help="Carry on from this result; INPUT need hold only new rows.")] = None,
-    changed_only: Annotated[bool, Option("--changed-only", help="With --from: mastery only for students who changed.")] = False,
-    predictions: Annotated[bool, Option("--predictions", help="Also write each response's prediction.")] = False,
-    skills: Annotated[list[str] | None, Option(metavar="A,B|FILE", help="Limit the tables to these skills.")] = None,
-    recommend: Annotated[int | None, Option(min=1, metavar="K", help="Recommend the K skills nearest --target.")] = None,
+    earlier: Annotated[
+        str | None,
+        Option(
+            "--from", metavar="EARLIER_DIR", help="Carry on from this result; INPUT need hold only new rows."
+        ),
+    ] = None,
+    changed_only: Annotated[
+        bool, Option("--changed-only", help="With --from: mastery only for students who changed.")
+    ] = False,
+    predictions: Annotated[
+        bool, Option("--predictions", help="Also write each response's prediction.")
+    ] = False,
+    skills: Annotated[
+        list[str] | None, Option(metavar="A,B|FILE", help="Limit the tables to these skills.")
+    ] = None,
+    recommend: Annotated[
+        int | None, Option(min=1, metavar="K", help="Recommend the K skills nearest --target.")
+    ] = None,
     target: Annotated[float, Option(min=0, max=1, help="The chance of success to recommend.")] = 0.7,
-    candidates: Annotated[list[str] | None, Option(metavar="A,B|FILE", help="Recommend only among these skills.")] = None,
-    groups: Annotated[str | None, Option(metavar="FILE", help="A table of students to classes, for mean mastery by class.")] = None,
-    file_format: Annotated[Literal["parquet", "csv"], Option("--format", help="csv suits small populations.")] = "parquet",
+    candidates: Annotated[
+        list[str] | None, Option(metavar="A,B|FILE", help="Recommend only among these skills.")
+    ] = None,
+    groups: Annotated[
+        str | None, Option(metavar="FILE", help="A table of students to classes, for mean mastery by class.")
+    ] = None,
+    file_format: Annotated[
+        Literal["parquet", "csv"], Option("--format", help="csv suits small populations.")
+    ] = "parquet",
     overwrite: Overwrite = False,
 ) -> Result:
     """Write every student's probability of answering every skill correctly."""
@@ -95,7 +162,9 @@ def score(
     from kqn_dist.workflows import scoring
 
     wishes = Wishes(predictions, skills, recommend or 0, target, candidates, changed_only, file_format)
-    return scoring.score(scoring.Request(inputs, options, model, out, wishes, earlier, overwrite, groups), context)
+    return scoring.score(
+        scoring.Request(inputs, options, model, out, wishes, earlier, overwrite, groups), context
+    )
 
 
 @app.command()
@@ -111,14 +180,32 @@ def evaluate(context: Any, options: Any, inputs: Inputs, model: ModelName) -> Re
 @framed(cluster=True)
 def report(
     context: Any,
-    out: Annotated[str, Option(metavar="DIR", help="Where to write the page and its tables.", show_default=False)],
-    model: Annotated[str | None, Option("--model", metavar="MODEL", help="A URI such as models:/kqn@champion, or a model folder.")] = None,
-    compare: Annotated[list[str] | None, Option(metavar="MODEL", help="Another model to compare with.")] = None,
-    tune_run: Annotated[str | None, Option(metavar="ID", help="Compare the best trials of this search.")] = None,
-    clusters: Annotated[int | None, Option(min=1, metavar="N", help="By default, chosen by silhouette.")] = None,
-    true_clusters: Annotated[str | None, Option(metavar="FILE", help="Known labels of the skills, for ARI.")] = None,
-    linkage: Annotated[Literal["average", "centroid", "complete", "median", "single", "ward", "weighted"], Option(help="How clusters merge.")] = "ward",
-    distance: Annotated[Literal["influence", "cosine", "euclidean"], Option(help="What skills are clustered by.")] = "influence",
+    out: Annotated[
+        str, Option(metavar="DIR", help="Where to write the page and its tables.", show_default=False)
+    ],
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="MODEL", help="A URI such as models:/kqn@champion, or a model folder."),
+    ] = None,
+    compare: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Another model to compare with.")
+    ] = None,
+    tune_run: Annotated[
+        str | None, Option(metavar="ID", help="Compare the best trials of this search.")
+    ] = None,
+    clusters: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default, chosen by silhouette.")
+    ] = None,
+    true_clusters: Annotated[
+        str | None, Option(metavar="FILE", help="Known labels of the skills, for ARI.")
+    ] = None,
+    linkage: Annotated[
+        Literal["average", "centroid", "complete", "median", "single", "ward", "weighted"],
+        Option(help="How clusters merge."),
+    ] = "ward",
+    distance: Annotated[
+        Literal["influence", "cosine", "euclidean"], Option(help="What skills are clustered by.")
+    ] = "influence",
     permutations: Annotated[int, Option(min=1, max=1_000_000, help="For each Mantel test.")] = 999,
     seed: Annotated[int, Option(min=0, help="For the permutations.")] = 0,
     min_responses: Annotated[int, Option(min=0, help="Skills with fewer are left out.")] = 20,
@@ -130,7 +217,9 @@ def report(
     from kqn_dist.workflows import reporting
 
     choices = Choices(clusters, linkage, distance, permutations, seed, min_responses)
-    request = reporting.Request(model, compare or (), tune_run, out, choices, true_clusters, skill_names, overwrite)
+    request = reporting.Request(
+        model, compare or (), tune_run, out, choices, true_clusters, skill_names, overwrite
+    )
     return reporting.report(request, context)
 
 
@@ -143,7 +232,10 @@ def trace(
     model: ModelName,
     student: Annotated[str, Option(metavar="ID", help="Whose history to draw.", show_default=False)],
     out: Annotated[str, Option(metavar="FILE", help="A .png or .svg file.", show_default=False)],
-    skills: Annotated[list[str] | None, Option(metavar="A,B|FILE", help="By default, the skills that the student practised most.")] = None,
+    skills: Annotated[
+        list[str] | None,
+        Option(metavar="A,B|FILE", help="By default, the skills that the student practised most."),
+    ] = None,
 ) -> Result:
     """Draw how one student's probabilities change, answer by answer."""
     from kqn_dist.workflows import reporting
@@ -178,7 +270,9 @@ def simulate(
     concepts: Annotated[int, Option(min=1, max=1000, help="Hidden concepts; skills take them in turn.")] = 5,
     mean_length: Annotated[float, Option(min=1, max=1_000_000, help="Responses a student, on average.")] = 50,
     skew: Annotated[float, Option(min=0, max=3, help="The sigma of the log-normal history lengths.")] = 0.9,
-    first_student: Annotated[int, Option(min=0, help="Another first number gives new students of the same skills.")] = 1,
+    first_student: Annotated[
+        int, Option(min=0, help="Another first number gives new students of the same skills.")
+    ] = 1,
     overwrite: Overwrite = False,
 ) -> Result:
     """Write the log of a simulated population."""

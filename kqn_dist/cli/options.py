@@ -9,8 +9,23 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs or URIs of a log, or a prepared dataset.", show_default=False)]
-ModelName = Annotated[str, Option("--model", metavar="MODEL", help="A URI such as models:/kqn@champion, or a model folder.", show_default=False)]
+Inputs = Annotated[
+    list[str],
+    Argument(
+        metavar="INPUT...",
+        help="Files, folders, globs or URIs of a log, or a prepared dataset.",
+        show_default=False,
+    ),
+]
+ModelName = Annotated[
+    str,
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A URI such as models:/kqn@champion, or a model folder.",
+        show_default=False,
+    ),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result in --out.")]
 
 _READING = {
@@ -33,16 +48,35 @@ _READING = {
 
 
 def _parameter(name: str, kind: Any, default: object, option: Any) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
 
 
 _READ_PARAMETERS = [
-    _parameter(name, float | None if name == "correct_threshold" else str | None, None, Option(help=text, rich_help_panel="Reading the log"))
+    _parameter(
+        name,
+        float | None if name == "correct_threshold" else str | None,
+        None,
+        Option(help=text, rich_help_panel="Reading the log"),
+    )
     for name, text in _READING.items()
 ]
 _CLUSTER_PARAMETERS = [
-    _parameter("address", str | None, None, Option(help="A Ray cluster: auto, HOST:PORT, its dashboard's URL, or local.", rich_help_panel="Cluster")),
-    _parameter("detach", bool, False, Option("--detach", help="With a URL: submit the job and return.", rich_help_panel="Cluster")),
+    _parameter(
+        "address",
+        str | None,
+        None,
+        Option(
+            help="A Ray cluster: auto, HOST:PORT, its dashboard's URL, or local.", rich_help_panel="Cluster"
+        ),
+    ),
+    _parameter(
+        "detach",
+        bool,
+        False,
+        Option("--detach", help="With a URL: submit the job and return.", rich_help_panel="Cluster"),
+    ),
 ]
 _COMMON_PARAMETERS = [
     _parameter("as_json", bool, False, Option("--json", help="Print the result as one JSON object.")),
@@ -80,15 +114,22 @@ def framed(cluster: bool = False) -> Callable[[Command], Callable[..., None]]:
                 if values.get("detach"):
                     raise InputError("--detach needs --address with the http(s) URL of a Ray dashboard.")
                 with Context(values.get("address"), screen) as context:
-                    values |= {"context": context, "options": ReadOptions(**{name: values.get(name) for name in _READING})}
+                    values |= {
+                        "context": context,
+                        "options": ReadOptions(**{name: values.get(name) for name in _READING}),
+                    }
                     result = function(**{name: values[name] for name in own})
             if values["as_json"]:
                 typer.echo(json.dumps(result))
             else:
                 getattr(views, function.__name__)(result)
 
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name not in ("options", "context")]
-        parameters += _COMMON_PARAMETERS + _CLUSTER_PARAMETERS * cluster + _READ_PARAMETERS * ("options" in own)
+        parameters = [
+            p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name not in ("options", "context")
+        ]
+        parameters += (
+            _COMMON_PARAMETERS + _CLUSTER_PARAMETERS * cluster + _READ_PARAMETERS * ("options" in own)
+        )
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command

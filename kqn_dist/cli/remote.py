@@ -17,7 +17,18 @@ if TYPE_CHECKING:
 
 UPLOAD_BYTES = 100 * 2**20  # Ray holds an upload in the head's memory
 _LOGS = ("inputs", "test")
-_FILES = ("spec", "item_skills", "skill_names", "groups", "true_clusters", "model", "compare", "init", "skills", "candidates")
+_FILES = (
+    "spec",
+    "item_skills",
+    "skill_names",
+    "groups",
+    "true_clusters",
+    "model",
+    "compare",
+    "init",
+    "skills",
+    "candidates",
+)
 _FOLDERS = {"out": "--out", "earlier": "--from"}
 
 jobs = typer.Typer(help="Look after jobs that were submitted with --address URL.", no_args_is_help=True)
@@ -35,14 +46,21 @@ def submit(invocation: typer.Context, values: dict[str, Any]) -> None:
 
         for name, option in _FOLDERS.items():
             if (place := values.get(name)) and "://" not in place and not Path(place).is_absolute():
-                raise InputError(f"{option} {place} would be lost with the job. Give an s3:// URI, or a path that every node mounts.")
+                raise InputError(
+                    f"{option} {place} would be lost with the job. "
+                    "Give an s3:// URI, or a path that every node mounts."
+                )
         luggage = _Luggage(Path(scratch))
         values = {name: luggage.pack(name, value) for name, value in values.items()}
         client = Jobs(address)
         screen.stage("Submitting")
-        job = client.submit(arguments(invocation, values | {"address": "auto", "detach": False}), luggage.folder if luggage.size else None)
+        job = client.submit(
+            arguments(invocation, values | {"address": "auto", "detach": False}),
+            luggage.folder if luggage.size else None,
+        )
     if detach:
-        hint = f"Submitted {job}\nNext: kqn-dist job logs {job} --follow --address {shlex.quote(redact(address))}"
+        shown = shlex.quote(redact(address))
+        hint = f"Submitted {job}\nNext: kqn-dist job logs {job} --follow --address {shown}"
         typer.echo(json.dumps({"job": job}) if as_json else hint)
     else:
         typer.echo(f"Submitted {job}. Ctrl-C leaves it running; kqn-dist job stop ends it.", err=True)
@@ -61,7 +79,9 @@ def arguments(invocation: typer.Context, values: dict[str, Any]) -> list[str]:
         elif isinstance(value, bool):
             options.append(parameter.opts[0] if value else parameter.secondary_opts[0])
         else:
-            options += [f"{parameter.opts[0]}={item}" for item in (value if isinstance(value, list) else [value])]
+            options += [
+                f"{parameter.opts[0]}={item}" for item in (value if isinstance(value, list) else [value])
+            ]
     return [str(invocation.command.name), *options, "--", *positional]
 
 
@@ -88,14 +108,17 @@ class _Luggage:
         elif path.is_file():
             files, entry = {path: Path(path.name)}, f"{place}/{path.name}"
         elif name in _LOGS and not path.is_absolute():
-            files, entry = {Path(s.location.path): Path(s.label) for s in find_sources([value])}, f"{place}/**"
+            files, entry = (
+                {Path(s.location.path): Path(s.label) for s in find_sources([value])},
+                f"{place}/**",
+            )
         else:
             return value
         size = sum(file.stat().st_size + 1 for file in files)
         if self.size + size > UPLOAD_BYTES:
             raise InputError(
-                f"{value} takes the job's local files past {UPLOAD_BYTES // 2**20} MB. Put it where the cluster "
-                "can read it, such as an s3:// URI, or write a path that every node mounts as file:///PATH."
+                f"{value} takes the job's local files past {UPLOAD_BYTES // 2**20} MB. Put it "
+                "where the cluster can read it: an s3:// URI, or file:///PATH if every node mounts it."
             )
         self.size += size
         for file, relative in files.items():
@@ -139,14 +162,28 @@ def _ask(address: str, question: Any) -> Any:
 
 
 @jobs.command()
-def status(job: Job, address: Address, as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False) -> None:
+def status(
+    job: Job,
+    address: Address,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
     """Say whether a job is pending, running, succeeded, failed or stopped."""
     state = _ask(address, lambda client: client.state(job))
-    typer.echo(json.dumps({"job": job, "status": state.status, "exit_status": state.exit_status}) if as_json else state.status)
+    typer.echo(
+        json.dumps({"job": job, "status": state.status, "exit_status": state.exit_status})
+        if as_json
+        else state.status
+    )
 
 
 @jobs.command()
-def logs(job: Job, address: Address, follow: Annotated[bool, Option("--follow", help="Stream until it ends, and take its exit status.")] = False) -> None:
+def logs(
+    job: Job,
+    address: Address,
+    follow: Annotated[
+        bool, Option("--follow", help="Stream until it ends, and take its exit status.")
+    ] = False,
+) -> None:
     """Print a job's output."""
     if follow:
         _follow(_ask(address, lambda client: client), job)
@@ -157,4 +194,6 @@ def logs(job: Job, address: Address, follow: Annotated[bool, Option("--follow", 
 @jobs.command()
 def stop(job: Job, address: Address) -> None:
     """Stop a job. A search can be carried on with --resume."""
-    typer.echo(f"Stopping {job}." if _ask(address, lambda client: client.stop(job)) else f"{job} has already ended.")
+    typer.echo(
+        f"Stopping {job}." if _ask(address, lambda client: client.stop(job)) else f"{job} has already ended."
+    )

@@ -42,7 +42,11 @@ def _next(*words: str) -> None:
 
 def _auc(row: Result, key: str) -> str:
     deviation = row.get(f"{key}_std")
-    return "" if row.get(key) is None else f"{row[key]:.4f}" + ("" if deviation is None else f" ± {deviation:.4f}")
+    return (
+        ""
+        if row.get(key) is None
+        else f"{row[key]:.4f}" + ("" if deviation is None else f" ± {deviation:.4f}")
+    )
 
 
 def dataset_line(inputs: Sequence[str], summary: Result) -> str:
@@ -78,7 +82,13 @@ def tune(result: Result) -> None:
     _table(
         [*axes, "valid AUC", "best epoch", "seconds", ""],
         (
-            [*map(str, row["settings"].values()), _auc(row, "valid_auc"), row["best_epoch"], round(row["seconds"]), row["status"].replace("finished", "")]
+            [
+                *map(str, row["settings"].values()),
+                _auc(row, "valid_auc"),
+                row["best_epoch"],
+                round(row["seconds"]),
+                row["status"].replace("finished", ""),
+            ]
             for row in board[:shown]
         ),
         len(axes),
@@ -90,7 +100,10 @@ def tune(result: Result) -> None:
             _say(f"{row['trial']} failed. {row['error']}")
     parts = ["valid", "test"] if "test_auc" in result else ["valid"]
     models = {"KQN": result} | result["baselines"]
-    _table(["", *(f"{part} AUC" for part in parts)], ([name, *(_auc(row, f"{p}_auc") for p in parts)] for name, row in models.items()))
+    _table(
+        ["", *(f"{part} AUC" for part in parts)],
+        ([name, *(_auc(row, f"{p}_auc") for p in parts)] for name, row in models.items()),
+    )
     entry = result["registered"]
     standing = "the champion" if entry["champion"] else "the champion stays (--promote replaces it)"
     _say(f"Registered as {entry['name']} version {entry['version']}: {standing}. Run {result['run_id']}")
@@ -117,7 +130,11 @@ def score(result: Result) -> None:
         "resumed_shards": "shards done by an earlier run",
     }
     fresh_start = result["new_students"] == result["students"]
-    rows += [(text, result[key]) for key, text in remarks.items() if result[key] and not (key == "new_students" and fresh_start)]
+    rows += [
+        (text, result[key])
+        for key, text in remarks.items()
+        if result[key] and not (key == "new_students" and fresh_start)
+    ]
     _table(None, [*rows, ("written", f"{result['out']}: {', '.join(result['tables'])}")])
     _next("report", "--model", result["model"], "--out", "report")
 
@@ -133,20 +150,37 @@ def evaluate(result: Result) -> None:
         "targets": "targets",
         "unknown_skill_responses": "skipped: unknown skill",
     }
-    _table(None, [("AUC", f"{result['auc']:.4f}{interval}"), *((text, result[key]) for key, text in names.items())])
+    _table(
+        None,
+        [("AUC", f"{result['auc']:.4f}{interval}"), *((text, result[key]) for key, text in names.items())],
+    )
     columns, header = ("targets", "auc", "log_loss", "accuracy"), ["targets", "AUC", "log loss", "accuracy"]
-    _table(["earlier attempts", *header], ([row["earlier_attempts"], *(row[c] for c in columns)] for row in result["by_history"]))
+    _table(
+        ["earlier attempts", *header],
+        ([row["earlier_attempts"], *(row[c] for c in columns)] for row in result["by_history"]),
+    )
     common = [row for row in result["by_skill"] if row["auc"] is not None and row["targets"] >= 100]
     if weakest := sorted(common, key=lambda row: row["auc"])[:5]:
-        _table(["weakest skills", *header], ([row["skill_id"], *(row[c] for c in columns)] for row in weakest))
+        _table(
+            ["weakest skills", *header], ([row["skill_id"], *(row[c] for c in columns)] for row in weakest)
+        )
     _next("ui")
 
 
 def report(result: Result) -> None:
-    rows = [("skills", len(result["clusters"])), ("left out", len(result["excluded"]) or None), ("clusters", len(set(result["clusters"].values()))), ("ARI", result["ari"])]
+    rows = [
+        ("skills", len(result["clusters"])),
+        ("left out", len(result["excluded"]) or None),
+        ("clusters", len(set(result["clusters"].values()))),
+        ("ARI", result["ari"]),
+    ]
     _table(None, (row for row in rows if row[1] is not None))
     if tests := [test for test in result["mantel"] if test["method"] == "pearson"]:
-        _table(["Mantel (Pearson)", "", "distance", "rho", "p"], ([t["a"], t["b"], t["metric"], t["rho"], t["p"]] for t in tests), 3)
+        _table(
+            ["Mantel (Pearson)", "", "distance", "rho", "p"],
+            ([t["a"], t["b"], t["metric"], t["rho"], t["p"]] for t in tests),
+            3,
+        )
     _say(f"Next: open {result['page']}", "bold")
 
 

@@ -46,7 +46,9 @@ class Jobs:
     def state(self, job: str) -> JobState:
         with self._explained(job):
             info = self._client.get_job_info(job)
-        code = {"SUCCEEDED": 0, "FAILED": 2 if info.driver_exit_code == 2 else 1, "STOPPED": 1}.get(info.status.value)
+        code = {"SUCCEEDED": 0, "FAILED": 2 if info.driver_exit_code == 2 else 1, "STOPPED": 1}.get(
+            info.status.value
+        )
         return JobState(info.status.value, code, (info.message or "").partition("\n")[0])
 
     def logs(self, job: str) -> str:
@@ -87,7 +89,9 @@ class Jobs:
             yield
         except (AuthenticationError, RuntimeError, OSError) as error:
             text = str(error)
-            if isinstance(error, AuthenticationError) or any(word in text for word in ("Unauthorized", "Forbidden")):
+            if isinstance(error, AuthenticationError) or any(
+                word in text for word in ("Unauthorized", "Forbidden")
+            ):
                 raise InputError(f"Ray at {self._address} refused the token. Set RAY_AUTH_TOKEN.") from None
             if job and "does not exist" in text:
                 raise InputError(f"Ray at {self._address} has no job {job}.") from None

@@ -29,20 +29,28 @@ class Placement:
 
 def node_shapes() -> list[tuple[float, float]]:
     """The CPUs and GPUs of every node that the cluster has or may start."""
-    config = state.get_cluster_config()  # type: ignore[no-untyped-call]
+    config = state.get_cluster_config()
     if config and config.node_group_configs:
-        groups = [(g.resources, _UNBOUNDED if g.max_count < 0 else min(g.max_count, _UNBOUNDED)) for g in config.node_group_configs]
+        groups = [
+            (g.resources, _UNBOUNDED if g.max_count < 0 else min(g.max_count, _UNBOUNDED))
+            for g in config.node_group_configs
+        ]
     else:
-        groups = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        groups = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
     return [(shape.get("CPU", 0), shape.get("GPU", 0)) for shape, count in groups for _ in range(count)]
 
 
-def place(shapes: Sequence[tuple[float, float]], trials: int, workers: int, cpus: int | None, gpus: float | None) -> Placement:
+def place(
+    shapes: Sequence[tuple[float, float]], trials: int, workers: int, cpus: int | None, gpus: float | None
+) -> Placement:
     """Settle what the user left open: a GPU each if there are any, and spare CPUs as threads."""
     if gpus is None:
         gpus = 1.0 if any(node_gpus for _, node_gpus in shapes) else 0.0
     if gpus > 1 or (workers > 1 and 0 < gpus < 1):
-        raise InputError("--gpus-per-worker is at most 1, and a fraction only with one worker a trial: NCCL needs a whole GPU each.")
+        raise InputError(
+            "--gpus-per-worker is at most 1, and a fraction only with one worker a trial: "
+            "NCCL needs a whole GPU each."
+        )
 
     def slots(threads: int) -> int:
         return sum(math.floor(min(c / threads, g / gpus if gpus else math.inf) + 1e-9) for c, g in shapes)
@@ -62,11 +70,14 @@ def is_shared(locations: Sequence[Location]) -> bool:
     """Whether every node, and one that can run work, sees these files as the driver does."""
     stamps = {place.path: _stamp(place.path) for place in locations if place.is_local}
     here = ray.get_runtime_context().get_node_id()
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]  # type: ignore[no-untyped-call]
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
     if not stamps or (not nodes and len(node_shapes()) == 1):
         return True
     look = ray.remote(_sees)
-    pinned = [look.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)) for node in nodes]
+    pinned = [
+        look.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
+        for node in nodes
+    ]
     return all(ray.get([task.remote(stamps) for task in (*pinned, look.options(num_cpus=1))]))
 
 
@@ -84,7 +95,10 @@ def require_shared(folder: Location, what: str) -> None:
     finally:
         probe.remove()
     if not shared:
-        raise InputError(f"{what} is on one node's own disk. On this cluster, use an s3:// URI or a path that every node mounts.")
+        raise InputError(
+            f"{what} is on one node's own disk. "
+            "On this cluster, use an s3:// URI or a path that every node mounts."
+        )
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -14,9 +14,12 @@ import torch
 import torch.distributed as dist
 from ray import tune
 from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchConfig, get_device
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.tune.integration.ray_train import TuneReportCallback
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from kqn_dist.cluster.resources import Placement
 from kqn_dist.errors import KqnError
@@ -60,13 +63,20 @@ def run_trials(trials: Sequence[Trial], placement: Placement, scratch: Location,
             verbose=0,
         ),
     ).fit()
-    for trial, result in zip(trials, results, strict=False):
+    for trial in trials:
         if trial.outcome() is None:
-            raise KqnError(f"Trial {trial.name} kept failing: {str(result.error).strip().splitlines()[-1]}") from result.error
+            error = next(iter(results.errors), None)
+            raise KqnError(
+                f"Trial {trial.name} kept failing: {str(error).strip().splitlines()[-1]}"
+            ) from error
 
 
 def _message(curve: list[Epoch]) -> dict[str, Any]:
-    return {"epoch": len(curve), "auc": best_epoch(curve).valid_auc, "curve": json.dumps([astuple(e) for e in curve])}
+    return {
+        "epoch": len(curve),
+        "auc": best_epoch(curve).valid_auc,
+        "curve": json.dumps([astuple(e) for e in curve]),
+    }
 
 
 class _Relay(tune.Callback):
@@ -76,7 +86,9 @@ class _Relay(tune.Callback):
     def __reduce__(self) -> Any:  # Tune pickles its settings, but only the driver listens
         return tune.Callback, ()
 
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any
+    ) -> None:
         if "curve" in result:
             curve = [Epoch(*epoch) for epoch in json.loads(result["curve"])]
             self._listen(self._trials[trial.config["trial"]], Outcome("running", curve))
@@ -113,17 +125,18 @@ def _run_under_train(trial: Trial, placement: Placement, scratch: Location) -> N
     TorchTrainer(
         work,
         torch_config=_BoundConfig(backend="nccl" if placement.gpus else "gloo"),
-        scaling_config=ray.train.ScalingConfig(
+        scaling_config=ScalingConfig(
             num_workers=placement.workers,
             use_gpu=bool(placement.gpus),
-            resources_per_worker={"CPU": placement.cpus} | ({"GPU": placement.gpus} if placement.gpus else {}),
+            resources_per_worker={"CPU": placement.cpus}
+            | ({"GPU": placement.gpus} if placement.gpus else {}),
         ),
-        run_config=ray.train.RunConfig(
+        run_config=RunConfig(
             name=uuid.uuid4().hex,  # a name that was used before would resume that run
             storage_path=scratch.path,
             storage_filesystem=scratch.filesystem,
-            failure_config=ray.train.FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS),
-            callbacks=[TuneReportCallback()],  # type: ignore[no-untyped-call]
+            failure_config=FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS),
+            callbacks=[TuneReportCallback()],
         ),
     ).fit()
 
@@ -145,7 +158,9 @@ class _BoundBackend(Backend):
         size, config = len(worker_group), backend_config
         ray.get(
             [
-                worker_group.execute_single_async(rank, _join, config, host, port, None if rank else listener, rank, size)
+                worker_group.execute_single_async(
+                    rank, _join, config, host, port, None if rank else listener, rank, size
+                )
                 for rank in range(size)
             ]
         )
@@ -159,5 +174,5 @@ def _listen() -> tuple[str, int, int]:
 
 def _join(config: TorchConfig, host: str, port: int, listener: int | None, rank: int, size: int) -> None:
     timeout = timedelta(seconds=config.timeout_s)
-    store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=listener)
+    store = TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=listener)
     dist.init_process_group(config.backend, store=store, rank=rank, world_size=size, timeout=timeout)

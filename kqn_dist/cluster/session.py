@@ -72,7 +72,10 @@ def connect(address: str | None) -> Iterator[None]:
 @contextmanager
 def _private() -> Iterator[None]:
     real_home = Path.home()
-    with tempfile.TemporaryDirectory(prefix="kqn-dist-") as home, _environment(private_environment(Path(home), real_home)):
+    with (
+        tempfile.TemporaryDirectory(prefix="kqn-dist-") as home,
+        _environment(private_environment(Path(home), real_home)),
+    ):
         import ray
 
         others = set(psutil.Process().children(recursive=True))

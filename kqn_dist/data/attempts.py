@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
-from numba import njit
 from numpy.typing import NDArray
 
 from kqn_dist.errors import InputError
+from kqn_dist.model.jit import compiled
 
 BY_ID = "attempt id"
 BY_CELL = "skills in one cell"
@@ -82,7 +82,7 @@ def in_order(rows: pl.DataFrame) -> pl.DataFrame:
     return rows[places]
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _sort_by(keys: NDArray[np.int64], places: NDArray[np.int64]) -> NDArray[np.int64]:
     """`places`, stably sorted by their `keys`. A radix sort, which keys of a narrow range suit."""
     if len(places) == 0:

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
 from numpy.typing import NDArray
 
 from kqn_dist.model.hashing import mix
+from kqn_dist.model.jit import compiled
 
 LIST_SEPARATOR = "\x1f"
 """Joins the entries of a list cell in Parquet or JSON, so that it splits like a text cell."""
@@ -99,7 +99,7 @@ def _buffers(texts: Any) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
     return arrays
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _may_need_trim(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> bool:
     for row in range(len(offsets) - 1):
         low, high = offsets[row], offsets[row + 1]
@@ -108,7 +108,7 @@ def _may_need_trim(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> bool:
     return False
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _hash(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> NDArray[np.uint64]:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):

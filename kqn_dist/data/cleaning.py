@@ -91,7 +91,9 @@ class _Cleaner:
     def run(self) -> tuple[Any, Findings]:
         table, named = self.table, self.chunk.match.names
         columns = {"source": table["source"], "line": table["line"]}
-        columns |= {r: cells.text(table[r]) for r in ("student", "item", "attempt", "row_key") if r in self.roles}
+        columns |= {
+            r: cells.text(table[r]) for r in ("student", "item", "attempt", "row_key") if r in self.roles
+        }
         nameless = cells.is_blank(columns["student"])
         codes, known = self._skill_cells(columns.get("item"))
         counts = known["skills"].list.len().fill_null(0).to_numpy()
@@ -119,11 +121,21 @@ class _Cleaner:
         rows, clock = self._order(rows)
         names = self._names(rows, known)
         rows, skills = _one_skill_a_row(rows.drop_columns(["name"] * ("name" in self.roles)), known["skills"])
-        return rows, Findings(self.chunk.match, next(iter(self.chunk.names.values())), skills, names, self.drops, clock, "joined" in rows.column_names)
+        return rows, Findings(
+            self.chunk.match,
+            next(iter(self.chunk.names.values())),
+            skills,
+            names,
+            self.drops,
+            clock,
+            "joined" in rows.column_names,
+        )
 
     def _drop(self, reason: str, rows: NDArray[np.bool_]) -> None:
         if (rows := rows & self.keep).any():
-            self.drops[reason] = Drop.of(self.table["source"].to_numpy()[rows], self.table["line"].to_numpy()[rows])
+            self.drops[reason] = Drop.of(
+                self.table["source"].to_numpy()[rows], self.table["line"].to_numpy()[rows]
+            )
             self.keep &= ~rows
 
     def _flag(self, role: str) -> NDArray[np.bool_]:
@@ -135,11 +147,17 @@ class _Cleaner:
         where, layout = next(iter(self.chunk.names.values())), self.layout
         if self.items is not None:
             if "skill" in self.roles:
-                raise InputError(f"{where} has skills of its own. To use --item-skills, add --skill-col none.")
+                raise InputError(
+                    f"{where} has skills of its own. To use --item-skills, add --skill-col none."
+                )
             codes, values = cells.distinct(item)
-            return codes, pl.DataFrame({"item": values}).join(self.items, "item", "left", maintain_order="left")
+            return codes, pl.DataFrame({"item": values}).join(
+                self.items, "item", "left", maintain_order="left"
+            )
         if "skill" not in self.roles:
-            raise InputError(f"{where} is a {layout.name} log, which has no skills. Give its questions.csv as --item-skills.")
+            raise InputError(
+                f"{where} is a {layout.name} log, without skills. Give its questions.csv as --item-skills."
+            )
         codes, values = cells.distinct(self.table["skill"])
         cell = pl.col("cell")
         if separator := self.options.skill_separator or layout.separator:
@@ -156,7 +174,10 @@ class _Cleaner:
             return cells.answers(values, self.options.correct_threshold)[codes]
         if "key" not in known:
             raise InputError(f"{self.options.item_skills} (--item-skills) needs a correct_answer column.")
-        chosen, key = pl.Series(cells.text(self.table["choice"])), known["key"].fill_null("").gather(item_codes)
+        chosen, key = (
+            pl.Series(cells.text(self.table["choice"])),
+            known["key"].fill_null("").gather(item_codes),
+        )
         right = (chosen.str.to_lowercase() == key.str.to_lowercase()).to_numpy()
         return np.where(((chosen == "") | (key == "")).to_numpy(), cells.BLANK, right).astype(np.int8)
 
@@ -165,7 +186,9 @@ class _Cleaner:
             return rows, times.Clock()
         options = self.options
         # Where commas separate the columns, a point is the decimal mark unless the user says otherwise.
-        decimal = options.decimal or ("point" if self.chunk.delimiter == "," and not _has_comma(rows["order"]) else None)
+        decimal = options.decimal or (
+            "point" if self.chunk.delimiter == "," and not _has_comma(rows["order"]) else None
+        )
         # An `order_id` that nobody asked to sort by may just as well be an opaque id.
         lenient = not options.order_col and self.layout.name == "generic" and self.chunk.match.counts_rows
         order, clock = times.parse(
@@ -185,12 +208,20 @@ class _Cleaner:
             return {}
         codes, values = cells.distinct(rows["name"])
         pairs = pl.DataFrame({"cell": rows["skill"], "name": codes}).unique(maintain_order=True)
-        found = zip(known["skills"].gather(pairs["cell"]).to_list(), pl.Series(values).gather(pairs["name"]), strict=True)
+        found = zip(
+            known["skills"].gather(pairs["cell"]).to_list(),
+            pl.Series(values).gather(pairs["name"]),
+            strict=True,
+        )
         return {skills[0]: name for skills, name in reversed(list(found)) if len(skills) == 1 and name}
 
 
 def _has_comma(column: Any) -> bool:
-    if not (pa.types.is_binary(column.type) or pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+    if not (
+        pa.types.is_binary(column.type)
+        or pa.types.is_string(column.type)
+        or pa.types.is_large_string(column.type)
+    ):
         return False
     return any(b"," in (piece.buffers()[2] or pa.py_buffer(b"")).to_pybytes() for piece in column.chunks)
 
@@ -212,4 +243,6 @@ def _one_skill_a_row(rows: Any, lists: pl.Series) -> tuple[Any, list[str]]:
             rows = rows.drop_columns(["joined"])
         rows = rows.append_column("joined", pa.array(within > 0))
     place = rows.column_names.index("skill")
-    return rows.set_column(place, "skill", pa.array(skills.indices.to_numpy()[places])), skills.dictionary.to_pylist()
+    return rows.set_column(
+        place, "skill", pa.array(skills.indices.to_numpy()[places])
+    ), skills.dictionary.to_pylist()

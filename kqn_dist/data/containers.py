@@ -109,7 +109,12 @@ class File:
         return pa.input_stream(self.location.open(), compression="gzip" if self._gzipped else None)
 
     def _read_csv(
-        self, above: int, delimiter: str, positions: Mapping[str, int], encoding: str = "utf-8", wide: bool = False
+        self,
+        above: int,
+        delimiter: str,
+        positions: Mapping[str, int],
+        encoding: str = "utf-8",
+        wide: bool = False,
     ) -> Iterator[Any]:
         header, *rows = (_fields(line, delimiter) for line in self.first_lines[above:])
         width = len(header)
@@ -142,7 +147,10 @@ class File:
                     encoding=self._encoding or encoding,
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_misfit
+                    delimiter=delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=on_misfit,
                 ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.binary()), include_columns=[names[i] for i in used]
@@ -197,7 +205,9 @@ class File:
                     yield Header(names, partial(read, cells, number), sheet=sheet, below=number)
         except fastexcel.FastExcelError as error:
             reason = str(error).splitlines()[0]
-            raise InputError(f"{self.name} is a zip archive but no readable xlsx workbook: {reason}") from None
+            raise InputError(
+                f"{self.name} is a zip archive but no readable xlsx workbook: {reason}"
+            ) from None
 
     def _json_headers(self) -> Iterator[Header]:
         schema: dict[str, Any] = {}
@@ -219,7 +229,9 @@ class File:
                         for number, line in enumerate(lines, first):
                             self._record(line, number)
                         raise InputError(f"{self.name}, from line {first} on: {error}") from None
-                    yield with_lines(pa.table({r: frame[names[i]].to_arrow() for r, i in positions.items()}), first)
+                    yield with_lines(
+                        pa.table({r: frame[names[i]].to_arrow() for r, i in positions.items()}), first
+                    )
                     first += len(lines)
 
         yield Header(names, read)

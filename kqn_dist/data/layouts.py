@@ -157,7 +157,9 @@ def find_columns(header: Names, columns: Mapping[str, Names]) -> dict[str, int]:
     for role, choices in columns.items():
         for choice in map(plain, choices):
             prefix = choice.removesuffix("*")
-            hits = [i for i, n in enumerate(names) if n == choice or (prefix != choice and n.startswith(prefix))]
+            hits = [
+                i for i, n in enumerate(names) if n == choice or (prefix != choice and n.startswith(prefix))
+            ]
             if len(hits) > 1:
                 listed = ", ".join(repr(header[i]) for i in hits)
                 remedy = "Rename one" if prefix == choice else f"Choose one with --{role}-col"

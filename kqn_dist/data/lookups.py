@@ -66,7 +66,9 @@ def item_skills(name: str, encoding: str | None) -> pl.DataFrame:
     elif (frame := _read(file, 2, item=ITEM, skills=SKILL, key="correct_answer")) is not None:
         frame = frame.with_columns(pl.col("skills").str.split(cells.LIST_SEPARATOR))
     else:
-        raise InputError(f"{name} (--item-skills) needs the columns item_id and skill_id, or question_id and tags.")
+        raise InputError(
+            f"{name} (--item-skills) needs the columns item_id and skill_id, or question_id and tags."
+        )
     skills = pl.col("skills").list.explode()
     keys = [pl.col("key").first()] if "key" in frame else []
     return frame.group_by("item").agg(skills.filter(skills != "").unique().sort(), *keys)

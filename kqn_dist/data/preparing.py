@@ -73,7 +73,9 @@ def read_log(data: Any, options: ReadOptions) -> Dataset:
     else:
         chunks, labels = reader.read_table(_as_arrow(data), options), ["The table"]
     cleaned = list(map(partial(clean, options=options, items=_items(options)), chunks))
-    survey = Survey.of([found for _, found in cleaned], sum(len(rows) for rows, _ in cleaned), options, labels)
+    survey = Survey.of(
+        [found for _, found in cleaned], sum(len(rows) for rows, _ in cleaned), options, labels
+    )
     pieces = [(number, rows) for number, (rows, _) in enumerate(cleaned)]
     survey, [(shard, built)] = _build_all(survey, lambda survey: [survey.build(pieces)])
     return Dataset(*survey.summarise([built], labels, options), shard)
@@ -105,7 +107,11 @@ def open_prepared(inputs: Sequence[str]) -> Dataset | None:
 
 
 def prepare(
-    inputs: Sequence[str], out: Location, options: ReadOptions, overwrite: bool = False, spread: Spread | None = None
+    inputs: Sequence[str],
+    out: Location,
+    options: ReadOptions,
+    overwrite: bool = False,
+    spread: Spread | None = None,
 ) -> Dataset:
     """Write the dataset of `inputs` to `out`. With `spread`, files are read by its tasks."""
     if open_prepared(inputs) is not None:
@@ -128,7 +134,10 @@ def prepare_cached(inputs: Sequence[str], options: ReadOptions, spread: Spread |
 
     before = stamps()
     extras = [Location.of(name) for name in (options.item_skills, options.skill_names) if name]
-    digests = [*(spread or in_threads)(_digests, _tasks(sources)), *(file_digest(e) for e in extras if e.is_file())]
+    digests = [
+        *(spread or in_threads)(_digests, _tasks(sources)),
+        *(file_digest(e) for e in extras if e.is_file()),
+    ]
     recipe = json.dumps([_READER_VERSION, asdict(options), [source.label for source in sources], digests])
     out = home() / "datasets" / xxhash.xxh3_128_hexdigest(recipe.encode())
 
@@ -145,7 +154,9 @@ _READER_VERSION = 1  # raise it when the same bytes would be read differently
 
 
 def _sources(inputs: Sequence[str], options: ReadOptions) -> list[Source]:
-    return find_sources(inputs, [Location.of(name) for name in (options.item_skills, options.skill_names) if name])
+    return find_sources(
+        inputs, [Location.of(name) for name in (options.item_skills, options.skill_names) if name]
+    )
 
 
 def _items(options: ReadOptions) -> pl.DataFrame | None:
@@ -176,17 +187,26 @@ def _write(
     draft, scratch = desk.open(key)
     try:
         scan = partial(_scan, options, _items(options), scratch)
-        spills = [spill for part in spread(scan, _tasks(sources)) for spill in part] if spread else scan(sources)
+        spills = (
+            [spill for part in spread(scan, _tasks(sources)) for spill in part] if spread else scan(sources)
+        )
         rows, where = sum(spill.rows for spill in spills), [source.location.shown for source in sources]
         survey = Survey.of([spill.findings for spill in spills], rows, options, where)
         count, files = shard_count(rows), [spill.file for spill in spills]
         survey, results = _build_all(
-            survey, lambda survey: list((spread or in_threads)(partial(_write_shard, survey, files, draft, count), range(count)))
+            survey,
+            lambda survey: list(
+                (spread or in_threads)(partial(_write_shard, survey, files, draft, count), range(count))
+            ),
         )
-        summary, skills = survey.summarise([built for _, built in results], [s.label for s in sources], options)
+        summary, skills = survey.summarise(
+            [built for _, built in results], [s.label for s in sources], options
+        )
         vocabulary = json.dumps(vars(skills)).encode()
         (draft / SKILLS_FILE).write(vocabulary)
-        checksums = {SKILLS_FILE: checksum(vocabulary)} | {n: c for written, _ in results for n, c in written.items()}
+        checksums = {SKILLS_FILE: checksum(vocabulary)} | {
+            n: c for written, _ in results for n, c in written.items()
+        }
         verify()
         return Dataset(desk.commit(draft, summary | {"id": key, "checksums": checksums}), skills, desk.out)
     except BaseException:
@@ -203,7 +223,9 @@ def _build_all(
     return revised, results if revised.evidence.rule == survey.evidence.rule else build(revised)
 
 
-def _scan(options: ReadOptions, items: pl.DataFrame | None, scratch: Location, sources: Sequence[Source]) -> list[_Spill]:
+def _scan(
+    options: ReadOptions, items: pl.DataFrame | None, scratch: Location, sources: Sequence[Source]
+) -> list[_Spill]:
     spills: list[_Spill] = []
     skills: set[str] = set()
     crowding = np.zeros(2**16, np.int64)  # rows by 16 bits of the student's hash
@@ -228,7 +250,9 @@ def _scan(options: ReadOptions, items: pl.DataFrame | None, scratch: Location, s
 def _bucketed(rows: Any, buckets: Any) -> Any:
     """An Arrow file whose batch `b` holds the rows of bucket `b`, in their order."""
     ordered = rows.combine_chunks().take(np.argsort(buckets, kind="stable"))
-    batch = pa.RecordBatch.from_arrays([column.combine_chunks() for column in ordered.columns], schema=ordered.schema)
+    batch = pa.RecordBatch.from_arrays(
+        [column.combine_chunks() for column in ordered.columns], schema=ordered.schema
+    )
     counts, sink = np.bincount(buckets, minlength=BUCKETS), pa.BufferOutputStream()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         for end, count in zip(np.cumsum(counts), counts, strict=True):
@@ -236,13 +260,17 @@ def _bucketed(rows: Any, buckets: Any) -> Any:
     return sink.getvalue()
 
 
-def _write_shard(survey: Survey, spills: list[Location], draft: Location, count: int, index: int) -> tuple[dict[str, str], Built]:
+def _write_shard(
+    survey: Survey, spills: list[Location], draft: Location, count: int, index: int
+) -> tuple[dict[str, str], Built]:
     def gather(spill: Location) -> Any:
         with spill.open() as file:
             batches = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             return pa.Table.from_batches([batches.get_batch(b) for b in buckets_of_shard(index, count)])
 
-    shard, built = survey.build([(n, spill.patiently(partial(gather, spill))) for n, spill in enumerate(spills)])
+    shard, built = survey.build(
+        [(n, spill.patiently(partial(gather, spill))) for n, spill in enumerate(spills)]
+    )
     return write_shard(shard, index, draft, "shards"), built
 
 

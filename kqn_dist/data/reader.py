@@ -100,7 +100,9 @@ def _rows(header: Header, match: Match, name: str) -> Iterator[Any]:
     for table in header.read(match.positions, encoding=layout.encoding, wide=layout.lists):
         if layout.lists:
             texts = {role: cells.text(table[role]) for role in match.positions}
-            yield sequences.unroll_lists(pl.DataFrame(pa.table(texts | {"line": table["line"]})), name).to_arrow()
+            yield sequences.unroll_lists(
+                pl.DataFrame(pa.table(texts | {"line": table["line"]})), name
+            ).to_arrow()
         elif len(table):
             yield table
 
@@ -122,7 +124,9 @@ def _find_table(file: File, options: ReadOptions) -> tuple[Header, Match] | Matc
     if layout := sequences.recognise(file, layouts.candidates(options)):
         return Match(layout)
     if not seen:
-        raise InputError(f"{file.name} has no sheet with rows" + f" named '{options.sheet}'" * bool(options.sheet) + ".")
+        raise InputError(
+            f"{file.name} has no sheet with rows" + f" named '{options.sheet}'" * bool(options.sheet) + "."
+        )
     if layouts.candidates(options)[0].lines:
         raise InputError(f"{file.name} does not begin as a {options.layout} file does.")
     raise InputError(f"{file.name} has {layouts.explain_mismatch(seen, options)}")

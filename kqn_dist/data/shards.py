@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numba import njit
 from numpy.typing import NDArray
 
 from kqn_dist.model.batch import Histories, offsets_of, ranges
 from kqn_dist.model.hashing import mix
+from kqn_dist.model.jit import compiled
 from kqn_dist.storage import parquet_bytes
 
 BUCKETS = 256
@@ -112,7 +112,7 @@ def within(shard: Shard, buckets: range) -> tuple[Shard, slice]:
     return Shard(shard.students[low:high], shard.rows[offsets[low] : offsets[high]]), slice(low, high)
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _absorb(
     hashes: NDArray[np.uint64],
     offsets: NDArray[np.int64],

@@ -40,12 +40,16 @@ def simulate(
     for first in range(first_student, first_student + students, step):
         count = min(step, first_student + students - first)
         rng = np.random.default_rng([seed, first])
-        lengths = np.maximum(1, np.round(mean_length * rng.lognormal(-(skew**2) / 2, skew, count))).astype(np.int64)
+        lengths = np.maximum(1, np.round(mean_length * rng.lognormal(-(skew**2) / 2, skew, count))).astype(
+            np.int64
+        )
         owner, total = np.repeat(np.arange(count), lengths), int(lengths.sum())
         moves = (rng.random(total) > _STAY) | (ranges(np.zeros(count, np.int64), lengths) == 0)
         skill = rng.integers(skills, size=total)[np.maximum.accumulate(np.arange(total) * moves)]
         concept = concept_of(skills, concepts)[skill]
-        practice = pl.DataFrame({"key": owner * concepts + concept}).select(pl.int_range(pl.len()).over("key"))
+        practice = pl.DataFrame({"key": owner * concepts + concept}).select(
+            pl.int_range(pl.len()).over("key")
+        )
         ability = (rng.normal(0, 0.6, (count, 1)) + rng.normal(0, 1.3, (count, concepts)))[owner, concept]
         learnt = rng.gamma(4, 0.1, count)[owner] * np.log1p(practice.to_series().to_numpy())
         chance = _GUESS + (1 - _GUESS) / (1 + np.exp(difficulty[skill] + 0.7 - ability - learnt))
@@ -58,7 +62,10 @@ def simulate(
                 "correct": (rng.random(total) < chance).astype(np.int8),
                 "timestamp": began[owner] + elapsed,
             }
-        ).with_columns(student_id="s" + pl.col("student_id").cast(pl.String), skill_id="k" + pl.col("skill_id").cast(pl.String))
+        ).with_columns(
+            student_id="s" + pl.col("student_id").cast(pl.String),
+            skill_id="k" + pl.col("skill_id").cast(pl.String),
+        )
 
 
 def write(chunks: Iterator[pl.DataFrame], out: Location) -> int:
@@ -67,10 +74,17 @@ def write(chunks: Iterator[pl.DataFrame], out: Location) -> int:
     if not name.endswith((".csv", ".csv.gz", ".parquet")):
         raise InputError(f"--out must end in .csv, .csv.gz or .parquet, which {out.name} does not.")
     first = next(chunks).to_arrow()
-    with out.writer() as file, pyarrow.output_stream(file, compression="gzip" if name.endswith(".gz") else None) as stream:
+    with (
+        out.writer() as file,
+        pyarrow.output_stream(file, compression="gzip" if name.endswith(".gz") else None) as stream,
+    ):
         bare = pyarrow.csv.WriteOptions(quoting_style="none", quoting_header="none")
         parquet = name.endswith(".parquet")
-        with pq.ParquetWriter(stream, first.schema) if parquet else pyarrow.csv.CSVWriter(stream, first.schema, write_options=bare) as writer:
+        with (
+            pq.ParquetWriter(stream, first.schema)
+            if parquet
+            else pyarrow.csv.CSVWriter(stream, first.schema, write_options=bare) as writer
+        ):
             writer.write_table(first)
             rows = len(first)
             for chunk in chunks:

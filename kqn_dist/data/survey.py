@@ -67,13 +67,18 @@ class Survey:
     evidence: Evidence
 
     @classmethod
-    def of(cls, chunks: Sequence[Findings], rows: int, options: ReadOptions, where: Sequence[str]) -> "Survey":
+    def of(
+        cls, chunks: Sequence[Findings], rows: int, options: ReadOptions, where: Sequence[str]
+    ) -> "Survey":
         """`rows` is the number of responses kept so far, and `where` names each source."""
         if not chunks:
             raise InputError(f"{where[0]} has no rows.")
         first, layout = chunks[0], chunks[0].match.layout
         for other in chunks:
-            if (other.match.layout.name, other.match.names.keys() & _SHAPING) != (layout.name, first.match.names.keys() & _SHAPING):
+            if (other.match.layout.name, other.match.names.keys() & _SHAPING) != (
+                layout.name,
+                first.match.names.keys() & _SHAPING,
+            ):
                 raise InputError(
                     f"The inputs differ in layout: {first.origin} is {_describe(first)}, "
                     f"but {other.origin} is {_describe(other)}."
@@ -86,7 +91,9 @@ class Survey:
         findings = replace(first, skills=skills, names=names, drops=drops, clock=clock)
         _check_drops(findings, rows, where)
         evidence = Evidence(
-            row_is_attempt=layout.one_attempt_a_row or bool(options.item_skills) or any(c.has_cells for c in chunks),
+            row_is_attempt=layout.one_attempt_a_row
+            or bool(options.item_skills)
+            or any(c.has_cells for c in chunks),
             has_item="item" in (*first.match.names, *layout.lines),
             is_counter=first.match.counts_rows,
             low=clock.low,
@@ -101,13 +108,17 @@ class Survey:
     def build(self, pieces: Sequence[tuple[int, Any]]) -> tuple[Shard, Built]:
         """The shard of some students, from their cleaned rows in each numbered chunk."""
         table = pa.concat_tables([table for _, table in pieces], promote_options="default")
-        skills = np.concatenate([self.recodings[number][table["skill"].to_numpy()] for number, table in pieces])
+        skills = np.concatenate(
+            [self.recodings[number][table["skill"].to_numpy()] for number, table in pieces]
+        )
         ids = table["student"].combine_chunks().dictionary_encode()
         students = pl.DataFrame({"student_id": ids.dictionary, "hash": cells.stable_hash(ids.dictionary)})
         students = students.with_row_index().sort("hash", "student_id")
         rank = students["index"].arg_sort().to_numpy().astype(np.int32)
         rows = pl.DataFrame(table.drop_columns(["student", "skill"]))
-        rows, timeless = self._settle_order(rows.with_columns(student=rank[ids.indices.to_numpy()], skill=skills))
+        rows, timeless = self._settle_order(
+            rows.with_columns(student=rank[ids.indices.to_numpy()], skill=skills)
+        )
 
         rows = attempts.in_order(rows)
         ties, joined = attempts.count_ties(rows), attempts.join(rows, self.evidence.rule)
@@ -131,19 +142,25 @@ class Survey:
         """This survey, with what the sorted rows showed about ties."""
         return replace(self, evidence=sum((part.ties for part in built), self.evidence))
 
-    def summarise(self, built: Sequence[Built], labels: Sequence[str], options: ReadOptions) -> tuple[dict[str, Any], Skills]:
+    def summarise(
+        self, built: Sequence[Built], labels: Sequence[str], options: ReadOptions
+    ) -> tuple[dict[str, Any], Skills]:
         findings, clock, match = self.findings, self.findings.clock, self.findings.match
         responses = np.sum([part.skill_responses for part in built], axis=0)
         names = findings.names
         if options.skill_names:
             names = names | lookups.skill_names(options.skill_names, options.encoding, set(findings.skills))
-        lengths = pl.DataFrame([pair for part in built for pair in part.lengths.items()], ["length", "students"], orient="row").sort("length")
+        lengths = pl.DataFrame(
+            [pair for part in built for pair in part.lengths.items()], ["length", "students"], orient="row"
+        ).sort("length")
         students = int(lengths["students"].sum())
         drops = add_drops([findings.drops, *(part.drops for part in built)])
         rules = sorted({rule for part in built for rule in part.merged})
         summary = {
             "layout": match.layout.name,
-            "columns": {role: name for role, name in match.names.items() if role != "order" or clock.has_values},
+            "columns": {
+                role: name for role, name in match.names.items() if role != "order" or clock.has_values
+            },
             "order": "time" if clock.time else "number" if clock.has_values else None,
             "has_student_ids": match.layout.lines[:1] != ("length",),
             "students": students,
@@ -152,28 +169,40 @@ class Survey:
             "attempts": sum(part.attempts for part in built),
             "history": {
                 "shortest": lengths["length"][0],
-                "median": lengths["length"][int(lengths["students"].cum_sum().search_sorted((students + 1) // 2))],
+                "median": lengths["length"][
+                    int(lengths["students"].cum_sum().search_sorted((students + 1) // 2))
+                ],
                 "longest": lengths["length"][-1],
             },
             "joined": {rule: sum(part.merged.get(rule, 0) for part in built) for rule in rules},
             "dropped": {reason: drop.rows for reason, drop in drops.items()},
-            "dropped_examples": {reason: f"{labels[d.example[0]]}, line {d.example[1]}" for reason, d in drops.items()},
-            "fingerprint": "".join(f"{sum(part.fingerprint[i] for part in built) % 2**64:016x}" for i in (0, 1)),
+            "dropped_examples": {
+                reason: f"{labels[d.example[0]]}, line {d.example[1]}" for reason, d in drops.items()
+            },
+            "fingerprint": "".join(
+                f"{sum(part.fingerprint[i] for part in built) % 2**64:016x}" for i in (0, 1)
+            ),
             "evidence": vars(self.evidence),
             "sources": list(labels),
             "shards": [part.counts for part in built],
         }
-        return summary, Skills(findings.skills, [names.get(s, "") for s in findings.skills], responses.tolist())
+        return summary, Skills(
+            findings.skills, [names.get(s, "") for s in findings.skills], responses.tolist()
+        )
 
     def _settle_order(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Rows with the reading of the order column that the whole input bears out, and those without."""
         if self.second_reading and "second_order" in rows:
-            rows = rows.with_columns(pl.coalesce(f"second_{name}", name).alias(name) for name in ("order", "nanos"))
+            rows = rows.with_columns(
+                pl.coalesce(f"second_{name}", name).alias(name) for name in ("order", "nanos")
+            )
         rows = rows.drop("second_order", "second_nanos", strict=False)
         if not self.findings.clock.has_values:
             return rows.drop("order", "nanos", strict=False), rows.clear()
         if self.findings.clock.fractions:
-            rows = rows.with_columns(nanos=pl.col("nanos").fill_null(0) if "nanos" in rows else pl.lit(0, pl.Int32))
+            rows = rows.with_columns(
+                nanos=pl.col("nanos").fill_null(0) if "nanos" in rows else pl.lit(0, pl.Int32)
+            )
         else:
             rows = rows.drop("nanos", strict=False)
         if not rows["order"].null_count():
@@ -205,7 +234,9 @@ def _check_drops(findings: Findings, rows: int, where: Sequence[str]) -> None:
         main = max(drops, key=lambda reason: drops[reason].rows)
         reasons = ", ".join(f"{reason}: {drop.rows:,}" for reason, drop in drops.items())
         about = f" in column '{column}'" if main in (NO_ANSWER, *_ADVICE) else ""
-        raise InputError(f"No usable row ({reasons}). See {example(main)}: {main}{about}.{_ADVICE.get(main, '')}")
+        raise InputError(
+            f"No usable row ({reasons}). See {example(main)}: {main}{about}.{_ADVICE.get(main, '')}"
+        )
 
 
 def _dropped(reason: str, rows: pl.DataFrame) -> dict[str, Drop]:

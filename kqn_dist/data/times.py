@@ -6,7 +6,7 @@ two readings: 03/04/2024, or 1.234. Both are kept until the whole input has been
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 import pyarrow as pa
@@ -23,7 +23,11 @@ _RESPELLINGS = (
     (r"[\s,]+", " "),
     (r"^(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]* ", ""),
     (r"^(\d{4})(\d\d)(\d\d)[T ](\d\d):?(\d\d):?(\d\d)", "$1-$2-$3 $4:$5:$6"),
-    (r"^(\d{1,4}|[A-Za-z]+)(?:st|nd|rd|th)?[-/. ]+(\d{1,2}|[A-Za-z]+)(?:st|nd|rd|th)?[-/. ]+(\d{1,4})\.?T? ?", "$1-$2-$3 "),
+    (
+        r"^(\d{1,4}|[A-Za-z]+)(?:st|nd|rd|th)?[-/. ]+"
+        r"(\d{1,2}|[A-Za-z]+)(?:st|nd|rd|th)?[-/. ]+(\d{1,4})\.?T? ?",
+        "$1-$2-$3 ",
+    ),
     (r"(:\d\d:\d\d) (\d+)", "$1.$2"),
     (r"(\d)(?i:([ap]m))", "$1 $2"),
     (r" ?(?:UTC|GMT)?([+-]\d\d):?(\d\d)$", "$1:$2"),
@@ -49,7 +53,7 @@ class Clock:
 
     def __add__(self, other: "Clock") -> "Clock":
         merged = {name: value or getattr(other, name) for name, value in vars(self).items()}
-        return Clock(**merged | {"low": min(self.low, other.low), "high": max(self.high, other.high)})
+        return replace(Clock(**merged), low=min(self.low, other.low), high=max(self.high, other.high))
 
     @property
     def has_values(self) -> bool:
@@ -64,7 +68,7 @@ class Clock:
             doubt = (
                 "Day and month could be swapped in {}. Settle it with --date-order dmy or --date-order mdy."
                 if self.time
-                else "The mark in {} could be decimal or thousands. Settle it with --decimal point or --decimal comma."
+                else "The mark in {} could be decimal or thousands. Add --decimal point or --decimal comma."
             )
             raise InputError(doubt.format(self.two_readings))
         return bool(self.not_first)
@@ -77,7 +81,11 @@ def parse(
 
     A blank is null. So is a value that cannot be read if `lenient`; otherwise that is an error.
     """
-    typed = pa.types.is_temporal(column.type) or pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    typed = (
+        pa.types.is_temporal(column.type)
+        or pa.types.is_integer(column.type)
+        or pa.types.is_floating(column.type)
+    )
     values = pl.Series(column if typed else cells.text(column))
 
     def example(rows: pl.Series) -> str:
@@ -85,11 +93,19 @@ def parse(
         return f"'{values[row]}' at {where(row)}" if row is not None and rows[row] else ""
 
     if values.dtype in (pl.Date, pl.Datetime):
-        first, second, is_time = _from_time(values.cast(pl.Datetime("ns")) if values.dtype == pl.Date else values), None, True
+        first, second, is_time = (
+            _from_time(values.cast(pl.Datetime("ns")) if values.dtype == pl.Date else values),
+            None,
+            True,
+        )
     elif values.dtype.is_float():
         first, second, is_time = _from_float(values), None, False
     elif typed:
-        first, second, is_time = pl.DataFrame({"order": values.to_physical().cast(pl.Int64, strict=False)}), None, False
+        first, second, is_time = (
+            pl.DataFrame({"order": values.to_physical().cast(pl.Int64, strict=False)}),
+            None,
+            False,
+        )
     else:
         first, second, is_time = _from_text(values, date_order, decimal)
     known = first["order"].is_not_null()
@@ -97,25 +113,28 @@ def parse(
     if second is not None:
         other = second["order"].is_not_null()
         differ = (first["order"] != second["order"]) | (first["nanos"] != second["nanos"])
-        clock = Clock(not_first=example(other & ~known), not_second=example(known & ~other), two_readings=example(differ))
+        clock = Clock(
+            not_first=example(other & ~known),
+            not_second=example(known & ~other),
+            two_readings=example(differ),
+        )
         known |= other
         first = first.hstack(second.rename(lambda name: f"second_{name}"))
-    if not typed and not lenient and not known.all():
-        if bad := example(~known & ~values.str.to_lowercase().is_in(cells.NOTHING)):
-            chosen = f" with --date-order {date_order}" if date_order and is_time else ""
-            like = f", as {example(known)} is" if known.any() else ""
-            raise InputError(
-                f"{bad} cannot be read as a number or a time{chosen}{like}. Write times as "
-                "2024-01-31 14:05:09, or name another column with --order-col (none keeps file order)."
-            )
+    doubtful = not (typed or lenient or known.all())
+    if doubtful and (bad := example(~known & ~values.str.to_lowercase().is_in(cells.NOTHING))):
+        kind = "a number or a time" if not known.any() else "a time" if is_time else "a number"
+        chosen = f" with --date-order {date_order}" if date_order and is_time else ""
+        raise InputError(
+            f"{bad} cannot be read as {kind}{chosen}. Write times as 2024-01-31 14:05:09, "
+            "or name another column with --order-col (none keeps file order)."
+        )
     if not known.any():
         return first, clock
     order = first["order"] if second is None else first["order"].fill_null(second["order"])
     fractions = "nanos" in first and bool(first["nanos"].max())
     if second is None and "nanos" in first and not fractions:
         first = first.drop("nanos")
-    low, high = order.min(), order.max()
-    assert isinstance(low, int) and isinstance(high, int)
+    low, high = cast(int, order.min()), cast(int, order.max())
     written = typed or bool(values.str.contains(r":\d\d:\d\d|T\d{6}").any()) if is_time else True
     return first, replace(
         clock,
@@ -148,7 +167,11 @@ def _from_text(
 def _numbers(values: pl.Series, mark: str, group: str) -> pl.DataFrame:
     spelled = rf"^[-+]?([1-9]\d{{0,2}}(({group}|[\s'])\d{{3}})+|\d*)({mark}\d*)?([eE][-+]?\d+)?$"
     plain = pl.col("value").str.replace_all(rf"{group}|[\s']", "").str.replace(mark, ".")
-    text = values.to_frame("value").select(pl.when(pl.col("value").str.contains(spelled)).then(plain)).to_series()
+    text = (
+        values.to_frame("value")
+        .select(pl.when(pl.col("value").str.contains(spelled)).then(plain))
+        .to_series()
+    )
     frame = _from_float(text.cast(pl.Float64, strict=False))
     return frame.with_columns(order=text.cast(pl.Int64, strict=False).fill_null(frame["order"]))
 

@@ -8,11 +8,10 @@ backward step overwrites those with the gradient of `h @ W`.
 
 from typing import Any
 
-from numba import njit
-
+from kqn_dist.model.jit import compiled
 from kqn_dist.model.simd import WIDTH, clamp, load, store
 
-_inline = njit(cache=True, forceinline=True)
+_inline = compiled(forceinline=True)
 
 
 @_inline

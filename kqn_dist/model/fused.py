@@ -65,7 +65,7 @@ class _Recurrence(torch.autograd.Function):
         return logits, final
 
     @staticmethod
-    def backward(ctx: Any, d_logits: Tensor, d_final: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, d_logits: Tensor, d_final: Tensor) -> Any:
         if ctx.tape is None:
             raise RuntimeError("The fused recurrence allows one backward pass per forward pass.")
         final, *tensors = ctx.saved_tensors

@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from kqn_dist.model.jit import compiled
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def mix(x: Any) -> Any:
     """The SplitMix64 finaliser, of a uint64 or an array of them."""
     x = x + np.uint64(0x9E3779B97F4A7C15)

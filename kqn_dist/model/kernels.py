@@ -7,10 +7,11 @@ longest first, `LANES` at a time, and steps those whose history has not ended ye
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numpy.typing import NDArray
 
 from kqn_dist.model.cells import gru_backward, gru_forward, lstm_backward, lstm_forward
+from kqn_dist.model.jit import compiled
 from kqn_dist.model.matmul import PANEL, matmul
 from kqn_dist.model.simd import WIDTH, at, load, pointer, splat, store, total
 
@@ -56,7 +57,7 @@ class Gradients(NamedTuple):
     readout_bias: Floats
 
 
-@njit(cache=True)
+@compiled()
 def deal(offsets: Ints, hands: int) -> tuple[Ints, Ints, Ints]:
     """Deal students to `hands` of about equal work: `students`, `bounds` and `tape_starts`."""
     lengths = offsets[1:] - offsets[:-1]
@@ -77,7 +78,7 @@ def deal(offsets: Ints, hands: int) -> tuple[Ints, Ints, Ints]:
     return students, bounds, np.cumsum(loads)
 
 
-@njit(cache=True)
+@compiled()
 def chain(states: Ints, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Link the queries that read each of `count` states: `first_query` and `next_query`."""
     first = np.full(count, -1, np.int32)
@@ -88,7 +89,7 @@ def chain(states: Ints, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32
     return first, following
 
 
-@njit(cache=True)
+@compiled()
 def pack(matrix: Floats, panels: Floats) -> None:
     """Lay `matrix` out as `matmul` reads its right side fastest."""
     for panel in range(panels.shape[0]):
@@ -97,13 +98,13 @@ def pack(matrix: Floats, panels: Floats) -> None:
                 panels[panel, k, j] = matrix[k, panel * PANEL + j]
 
 
-@njit(cache=True, forceinline=True)
+@compiled(forceinline=True)
 def _copy(source: Any, target: Any, count: int) -> None:
     for j in range(0, count, WIDTH):
         store(target, j, load(source, j))
 
 
-@njit(cache=True, forceinline=True)
+@compiled(forceinline=True)
 def _cell(n: int, gates: int, row: Any, token: Any, bias: Any, tape: Any, record: bool) -> None:
     if gates == 4 * n:
         lstm_forward(n, row, token, tape, record)
@@ -111,7 +112,7 @@ def _cell(n: int, gates: int, row: Any, token: Any, bias: Any, tape: Any, record
         gru_forward(n, row, token, bias, tape, record)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _answer(weights: Packed, work: Work, state: int, h: Any, logits: Floats) -> None:
     n = weights.readout.shape[1]
     query = work.first_query[state]
@@ -126,7 +127,7 @@ def _answer(weights: Packed, work: Work, state: int, h: Any, logits: Floats) -> 
         query = work.next_query[query]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _answer_backward(
     weights: Packed, work: Work, state: int, h: Any, d_logits: Floats, d_h: Any, out: Any
 ) -> None:
@@ -148,7 +149,7 @@ def _answer_backward(
 
 # `_nrt=False`: these loops allocate nothing, and counting references to shared arrays from several
 # threads would cost more than the gates.
-@njit(cache=True, nogil=True, _nrt=False)
+@compiled(_nrt=False)
 def forward(
     thread: int, weights: Packed, work: Work, state: Floats, logits: Floats, tape: Floats, lanes: Floats
 ) -> None:
@@ -185,7 +186,7 @@ def forward(
             step += 1
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@compiled(_nrt=False)
 def backward(
     thread: int,
     weights: Packed,
@@ -244,15 +245,15 @@ def backward(
             _copy(at(d_rows, lane * stride), start, width)
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@compiled(parallel=True)
 def forward_threads(
     weights: Packed, work: Work, state: Floats, logits: Floats, tape: Floats, lanes: Floats
 ) -> None:
     for thread in prange(len(lanes)):
-        forward(np.int64(thread), weights, work, state, logits, tape, lanes)
+        forward(np.int64(thread), weights, work, state, logits, tape, lanes)  # type: ignore[arg-type]
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@compiled(parallel=True)
 def backward_threads(
     weights: Packed,
     work: Work,
@@ -264,10 +265,10 @@ def backward_threads(
     out: Gradients,
 ) -> None:
     for thread in prange(len(lanes)):
-        backward(np.int64(thread), weights, work, final, d_state, d_logits, tape, lanes, out)
+        backward(np.int64(thread), weights, work, final, d_state, d_logits, tape, lanes, out)  # type: ignore[arg-type]
 
 
-@njit(cache=True)
+@compiled()
 def step(inputs: Floats, panels: Floats, bias: Floats, row: Floats, token: int) -> None:
     """Advance one student's `row` by one response."""
     n, gates, start = len(bias), inputs.shape[1], pointer(row)

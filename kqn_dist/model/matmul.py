@@ -9,10 +9,10 @@ order whatever the number of rows, so a student's result does not depend on the 
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from kqn_dist.model.jit import compiled, intrinsic
 from kqn_dist.model.simd import FLOAT, WIDTH, at, broadcast, vector_address
 
 PANEL = 32
@@ -67,7 +67,7 @@ def tile(rows: int, width: int = WIDTH) -> Any:
 _full, _four, _two, _one = tile(TILE_ROWS), tile(4), tile(2), tile(1)
 
 
-@njit(cache=True)
+@compiled()
 def matmul(
     a: Any,
     a_row: int,

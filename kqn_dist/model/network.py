@@ -57,7 +57,9 @@ class Network(nn.Module):
         """The weights and bias that turn `h` into the logit of each skill vector."""
         raise NotImplementedError
 
-    def weights(self, skills: Tensor | None = None, shared: Callable[[Tensor, Tensor], Tensor] | None = None) -> Weights:
+    def weights(
+        self, skills: Tensor | None = None, shared: Callable[[Tensor, Tensor], Tensor] | None = None
+    ) -> Weights:
         """For training, `shared` may add to the gate bias, given that and the skill vectors."""
         vectors, bias = self.skill_vectors(skills), self.gate_bias.repeat(2)
         inputs = rows(self.response_rows, skills) + (shared(bias, vectors) if shared else bias)

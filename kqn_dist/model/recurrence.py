@@ -74,6 +74,11 @@ def _run_in_spans(
 
 
 def _span(
-    backend: Backend, tokens: NDArray[np.int32], offsets: Ints, queries: Queries, state: Tensor, *weights: Tensor
+    backend: Backend,
+    tokens: NDArray[np.int32],
+    offsets: Ints,
+    queries: Queries,
+    state: Tensor,
+    *weights: Tensor,
 ) -> tuple[Tensor, Tensor]:
     return backend(Weights(*weights), tokens, offsets, queries, state)

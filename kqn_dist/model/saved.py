@@ -75,7 +75,9 @@ class SavedModel:
         mean, covariance = tensors.pop("state_mean"), tensors.pop("state_covariance")
         skills = pq.ParquetFile(pa.BufferReader(files[SKILLS])).read(["skill_id", "skill_name", "responses"])
         ids, names, responses = skills.to_pydict().values()
-        return cls(KQN.from_tensors(tensors), header.get("settings", {}), ids, names, responses, mean, covariance)
+        return cls(
+            KQN.from_tensors(tensors), header.get("settings", {}), ids, names, responses, mean, covariance
+        )
 
     def _tensors(self) -> bytes:
         moments = {"state_mean": self.state_mean, "state_covariance": self.state_covariance}

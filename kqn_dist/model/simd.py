@@ -11,7 +11,9 @@ import llvmlite.binding
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+from kqn_dist.model.jit import intrinsic
 
 
 def _native_width() -> int:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kqn_dist.model.batch import Histories, Ints, Queries
+from kqn_dist.model.jit import compiled
 
 
 class Attempts(NamedTuple):
@@ -64,7 +64,7 @@ class Targets(NamedTuple):
         return logits.new_zeros(self.count).index_add(0, index, logits * shares)
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _attempts(
     offsets: Ints, tokens: NDArray[np.int32], starts: NDArray[np.bool_]
 ) -> tuple[Ints, Ints, Ints, Ints, NDArray[np.bool_]]:
@@ -86,7 +86,7 @@ def _attempts(
     return bounds, students, positions, remaining, correct
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _expand(
     tokens: NDArray[np.int32], bounds: Ints, about: Ints
 ) -> tuple[Ints, NDArray[np.int32], NDArray[np.float32]]:

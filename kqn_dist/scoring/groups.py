@@ -15,7 +15,13 @@ def _file(scratch: Location, index: int) -> Location:
 
 
 def write_sums(
-    scratch: Location, index: int, members: pl.DataFrame, scorer: Scorer, shard: Shard, state: Floats, skills: Codes
+    scratch: Location,
+    index: int,
+    members: pl.DataFrame,
+    scorer: Scorer,
+    shard: Shard,
+    state: Floats,
+    skills: Codes,
 ) -> None:
     members = members.join(shard.students, "student_id", "semi")
     groups = members.group_by("group_id").agg(students=pl.len().cast(pl.Int64)).with_row_index("group")
@@ -27,16 +33,24 @@ def write_sums(
         sums.index_add_(0, group, torch.from_numpy(block.probability)[row])
     skill_ids = pl.DataFrame({"skill_id": [scorer.model.skill_ids[skill] for skill in skills]})
     table = groups.drop("group").join(skill_ids, how="cross", maintain_order="left_right")
-    _file(scratch, index).write(parquet_bytes(table.with_columns(total=sums.double().numpy().ravel()).to_arrow()))
+    _file(scratch, index).write(
+        parquet_bytes(table.with_columns(total=sums.double().numpy().ravel()).to_arrow())
+    )
 
 
 def write_means(file: Location, scratch: Location, shards: int) -> None:
     total = pl.DataFrame()
     for index in range(shards):
         part = pl.read_parquet(_file(scratch, index).read())
-        total = pl.concat([total, part], how="diagonal").group_by("group_id", "skill_id", maintain_order=True).sum()
+        total = (
+            pl.concat([total, part], how="diagonal")
+            .group_by("group_id", "skill_id", maintain_order=True)
+            .sum()
+        )
     if total.is_empty():
         raise InputError("No student of --groups is among the scored students. Are the ids the same?")
     probability = (pl.col("total") / pl.col("students")).cast(pl.Float32).alias("probability")
-    means = total.select("group_id", "skill_id", probability, "students").sort("group_id", maintain_order=True)
+    means = total.select("group_id", "skill_id", probability, "students").sort(
+        "group_id", maintain_order=True
+    )
     write_table(file, lambda: iter([means.to_arrow()]))

@@ -94,14 +94,22 @@ class Job:
     @property
     def effort(self) -> int:
         """Roughly, in responses."""
-        cells = self._with_earlier("students", "students") * len(choose_skills(self.model, self.wishes.skills))
+        cells = self._with_earlier("students", "students") * len(
+            choose_skills(self.model, self.wishes.skills)
+        )
         return self._with_earlier("responses", "history_responses") + cells // 10
 
     @property
     def key(self) -> str:
         """The same for runs that would write the same files, so that one can finish another's."""
         classes = None if self.wishes.groups is None else self.wishes.groups.write_csv()
-        parts = [self.dataset.summary["id"], self.model.digest, repr(self.wishes), classes, self.earlier and self.earlier.manifest["id"]]
+        parts = [
+            self.dataset.summary["id"],
+            self.model.digest,
+            repr(self.wishes),
+            classes,
+            self.earlier and self.earlier.manifest["id"],
+        ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
     def check(self) -> None:
@@ -151,7 +159,10 @@ class Job:
             candidates = skills if wishes.candidates is None else choose_skills(self.model, wishes.candidates)
             write(
                 "recommendations",
-                lambda: (b.recommendations(wishes.recommend, wishes.target) for b in scorer.blocks(shown, shown_state, candidates)),
+                lambda: (
+                    b.recommendations(wishes.recommend, wishes.target)
+                    for b in scorer.blocks(shown, shown_state, candidates)
+                ),
             )
         if wishes.groups is not None:
             groups.write_sums(scratch, index, wishes.groups, scorer, shard, state, skills)
@@ -166,8 +177,14 @@ class Job:
             "starting_state_students": int(students["from_starting_state"].sum()),
             "history_responses": len(shard.rows),
         }
-        checksums = write_shard(shard, index, draft, "history") | {results.states_name(index): checksum(states)}
-        receipt = {"counts": counts, "checksums": checksums, "histogram": _histogram(news, logits, attempts_before)}
+        checksums = write_shard(shard, index, draft, "history") | {
+            results.states_name(index): checksum(states)
+        }
+        receipt = {
+            "counts": counts,
+            "checksums": checksums,
+            "histogram": _histogram(news, logits, attempts_before),
+        }
         (scratch / _receipt(index)).write(json.dumps(receipt).encode())
         return index
 
@@ -183,7 +200,9 @@ class Job:
             checksums |= receipt["checksums"]
             histogram += receipt["histogram"]
         if self.wishes.groups is not None:
-            groups.write_means(draft / "groups" / f"{part_name(0)}.{self.wishes.file_format}", scratch, self.shards)
+            groups.write_means(
+                draft / "groups" / f"{part_name(0)}.{self.wishes.file_format}", scratch, self.shards
+            )
         auc = metrics.histogram_auc(histogram)
         seen = [] if self.earlier is None else self.earlier.manifest["inputs"]
         return {
@@ -201,7 +220,9 @@ class Job:
         }
 
     def _with_earlier(self, tonight: str, before: str) -> int:
-        return int(self.dataset.summary[tonight] + (self.earlier.manifest["counts"][before] if self.earlier else 0))
+        return int(
+            self.dataset.summary[tonight] + (self.earlier.manifest["counts"][before] if self.earlier else 0)
+        )
 
     def _recoded(self, shard: Shard, skills: list[str]) -> Shard:
         if skills == self.vocabulary:
@@ -228,7 +249,10 @@ class Job:
             new = Shard(new.students.clear(), new.rows.clear())
         old, old_state = self.earlier.read(buckets)
         merged = merge(self._recoded(old, self.earlier.skills), new, self.evidence)
-        returning, same_model = merged.earlier >= 0, self.earlier.manifest["model_digest"] == self.model.digest
+        returning, same_model = (
+            merged.earlier >= 0,
+            self.earlier.manifest["model_digest"] == self.model.digest,
+        )
         carried = returning & merged.intact & same_model
         state = np.zeros((len(carried), width), np.float32)
         if carried.any():
@@ -263,6 +287,8 @@ def _histogram(news: Shard, logits: Floats, attempts_before: Ints) -> list[int]:
     chosen[histories.offsets[:-1][(attempts_before == 0) & (histories.lengths > 0)]] = False
     pooled = attempt_logits(histories, logits)
     chosen = chosen[histories.starts] & ~np.isnan(pooled)
-    levels = np.minimum((metrics.probabilities(pooled[chosen]) * _AUC_LEVELS).astype(np.int32), _AUC_LEVELS - 1)
+    levels = np.minimum(
+        (metrics.probabilities(pooled[chosen]) * _AUC_LEVELS).astype(np.int32), _AUC_LEVELS - 1
+    )
     cells = 2 * levels + (histories.tokens[histories.starts][chosen] & 1)
     return [int(count) for count in np.bincount(cells, minlength=2 * _AUC_LEVELS)]

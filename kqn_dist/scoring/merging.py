@@ -72,7 +72,9 @@ def merge(old: Shard, new: Shard, evidence: Evidence) -> Merged:
     intact[grown] &= ends["start"].to_numpy()[(places + open_lengths)[grown]]
 
     stored = ends.drop("student", "fresh", "source", "line", "row_key", strict=False)
-    pieces = ranges(np.stack([old_starts, len(old.rows) + places], 1).ravel(), np.stack([kept, end_lengths], 1).ravel())
+    pieces = ranges(
+        np.stack([old_starts, len(old.rows) + places], 1).ravel(), np.stack([kept, end_lengths], 1).ravel()
+    )
     whole = _with_nanos(pl.concat([old.rows, stored], how="diagonal", rechunk=True)[pieces])
     students = students.select("student_id", "hash")
     return Merged(
@@ -96,20 +98,28 @@ def _combine(old: pl.DataFrame, new: pl.DataFrame, evidence: Evidence, ordered: 
         # The n-th row of a kind tonight replays the n-th earlier one; further ones are new answers.
         identity = [name for name in _IDENTITY if name in rows]
         rows = rows.with_columns(turn=pl.col("place").cum_count().over(*identity, "fresh"))
-        rows = rows.with_columns(twin=pl.col("place").max().over(*identity, "turn"), twins=pl.len().over(*identity, "turn"))
+        rows = rows.with_columns(
+            twin=pl.col("place").max().over(*identity, "turn"), twins=pl.len().over(*identity, "turn")
+        )
         # Where tonight's export holds all the rows of one moment, it also knows their file order.
-        complete = (pl.col("fresh") | (pl.col("twins") == 2)).all().over("student", *attempts.time_columns(rows))
+        complete = (
+            (pl.col("fresh") | (pl.col("twins") == 2)).all().over("student", *attempts.time_columns(rows))
+        )
         rows = rows.with_columns(place=pl.when(complete).then("twin").otherwise("place"))
         rows = rows.filter(~pl.col("fresh") | (pl.col("twins") == 1)).drop("turn", "twin", "twins")
     if "attempt" in rows:
-        rows = rows.filter((pl.col("attempt") == "") | pl.struct("student", "attempt", "skill").is_first_distinct())
+        rows = rows.filter(
+            (pl.col("attempt") == "") | pl.struct("student", "attempt", "skill").is_first_distinct()
+        )
     return attempts.join(attempts.in_order(rows.sort("place").drop("place", "start")), evidence.rule).rows
 
 
 def _refuse_cumulative(old: pl.DataFrame, new: pl.DataFrame, returning: Ints) -> None:
     """Without an order, an export that starts from the beginning again would be counted twice."""
     step = pl.int_range(pl.len()).over("student").alias("step")
-    repeated = old.with_columns(step).join(new.with_columns(step), ["student", "step", "skill", "correct"], "semi")
+    repeated = old.with_columns(step).join(
+        new.with_columns(step), ["student", "step", "skill", "correct"], "semi"
+    )
     if len(returning) and len(repeated) == len(old) >= _CUMULATIVE_RESPONSES:
         raise InputError(
             "The input repeats the histories that were scored before, and has no order column to tell "

@@ -69,7 +69,9 @@ class Model:
     def predict(self, data: Any, **options: Any) -> pl.DataFrame:
         """Each response's probability, from the student's state before its attempt."""
         dataset, scorer = self._read(data, options)
-        return pl.concat(scorer.predictions(s, scorer.advance(s.histories())[0], dataset.summary) for s in dataset)
+        return pl.concat(
+            scorer.predictions(s, scorer.advance(s.histories())[0], dataset.summary) for s in dataset
+        )
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         return evaluate(self.saved, read_log(data, ReadOptions.of(options)))
@@ -109,7 +111,11 @@ class Student:
         self._row, self._state = self._stepper.new_row()
         self._h = self._state[0]
         if state is not None:
-            values = np.frombuffer(state, np.uint8) if isinstance(state, bytes) else np.asarray(state, "<f4").ravel()
+            values = (
+                np.frombuffer(state, np.uint8)
+                if isinstance(state, bytes)
+                else np.asarray(state, "<f4").ravel()
+            )
             if values.nbytes != self._state.nbytes or not np.isfinite(values.view("<f4")).all():
                 raise InputError("That state is damaged, or belongs to a model of another size.")
             self._state[:] = values.view("<f4").reshape(self._state.shape)
@@ -141,4 +147,6 @@ class Student:
             code = self._codes.get(str(skills))
             return [] if code is None else [code]
         # In the order that a log's attempts have: see `attempts.join`.
-        return [self._codes[skill] for skill in sorted(self._codes.keys() & set(map(str, skills)), key=natural)]
+        return [
+            self._codes[skill] for skill in sorted(self._codes.keys() & set(map(str, skills)), key=natural)
+        ]

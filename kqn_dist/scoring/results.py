@@ -33,7 +33,9 @@ def states_bytes(students: pl.DataFrame, knowledge: Floats, state: Floats) -> An
     vectors = pa.FixedSizeListArray.from_arrays(knowledge.ravel(), type=pa.list_(number, knowledge.shape[1]))
     raw = pa.py_buffer(np.ascontiguousarray(state, "<f4"))
     carried = pa.Array.from_buffers(pa.binary(4 * state.shape[1]), len(state), [None, raw])
-    table = students.to_arrow().append_column(pa.field("knowledge_state", vectors.type, nullable=False), vectors)
+    table = students.to_arrow().append_column(
+        pa.field("knowledge_state", vectors.type, nullable=False), vectors
+    )
     table = table.append_column(pa.field("recurrent_state", carried.type, nullable=False), carried)
     return parquet_bytes(table, compression="none", use_dictionary=False, write_statistics=False)
 
@@ -63,7 +65,10 @@ class Earlier:
             raise InputError(f"{folder.shown} (--from) comes from a log without student ids.")
         for role, now in shape_of(dataset).items():
             if now != (before := manifest["shape"][role]):
-                was, is_now = (f"a {value}" if isinstance(value, str) else "present" if value else "absent" for value in (before, now))
+                was, is_now = (
+                    f"a {value}" if isinstance(value, str) else "present" if value else "absent"
+                    for value in (before, now)
+                )
                 raise InputError(
                     f"The {role} column was {was} in {folder.shown} and is {is_now} now, so old and new "
                     f"rows cannot be compared. Export the same columns, or set --{role}-col."

@@ -87,7 +87,9 @@ def choose_skills(model: SavedModel, wanted: Sequence[str] | None) -> Codes:
     if not wanted:
         raise InputError("The list of skills is empty.")
     if (codes < 0).any():
-        raise InputError(f"The model has no skill '{wanted[codes.argmin()]}'. Its first is '{model.skill_ids[0]}'.")
+        raise InputError(
+            f"The model has no skill '{wanted[codes.argmin()]}'. Its first is '{model.skill_ids[0]}'."
+        )
     return codes
 
 
@@ -136,7 +138,11 @@ class Scorer:
         column_of = np.full(len(self.model.skill_ids) + 1, -1)  # the last entry serves unknown skills
         column_of[skills] = np.arange(len(skills))
         columns = column_of[self._codes][shard.rows["skill"].to_numpy()]
-        students, offsets, step = self.students(shard), offsets_of(shard.lengths), max(1, _CELLS // len(skills))
+        students, offsets, step = (
+            self.students(shard),
+            offsets_of(shard.lengths),
+            max(1, _CELLS // len(skills)),
+        )
         for first in range(0, max(len(students), 1), step):
             h = torch.from_numpy(state[first : first + step, : weights.hidden])
             bounds = offsets[first : first + len(h) + 1]
@@ -147,7 +153,11 @@ class Scorer:
             yield Block(students[first : first + step], ids, probability, attempts.reshape(probability.shape))
 
     def predictions(
-        self, shard: Shard, logits: Floats, summary: dict[str, Any], attempts_before: NDArray[np.int64] | int = 0
+        self,
+        shard: Shard,
+        logits: Floats,
+        summary: dict[str, Any],
+        attempts_before: NDArray[np.int64] | int = 0,
     ) -> pl.DataFrame:
         """A row a response, with the columns of the log (`summary`) that lead back to it."""
         histories = shard.histories()
@@ -155,7 +165,9 @@ class Scorer:
         positions = counted[1:] - 1 - (counted[histories.offsets[:-1]] - attempts_before)[owners]
         probability = pooled = pl.Series(probabilities(logits), nan_to_null=True)
         if not histories.starts.all():
-            pooled = pl.Series(probabilities(attempt_logits(histories, logits))[counted[1:] - 1], nan_to_null=True)
+            pooled = pl.Series(
+                probabilities(attempt_logits(histories, logits))[counted[1:] - 1], nan_to_null=True
+            )
         columns = {
             "student_id": shard.students["student_id"].gather(owners),
             "position": pl.Series(positions),
@@ -166,7 +178,12 @@ class Scorer:
             "source": pl.Series(summary["sources"]).gather(shard.rows["source"]),
             "line": shard.rows["line"],
         }
-        for role, default in (("item", "item_id"), ("attempt", "attempt_id"), ("row_key", "row_key"), ("order", "order")):
+        for role, default in (
+            ("item", "item_id"),
+            ("attempt", "attempt_id"),
+            ("row_key", "row_key"),
+            ("order", "order"),
+        ):
             name = summary["columns"].get(role, default)
             if role in shard.rows and not (role == "order" and name == summary["columns"].get("attempt")):
                 values = _order_values(shard.rows, summary["order"]) if role == "order" else shard.rows[role]
@@ -179,8 +196,9 @@ def attempt_logits(histories: Histories, logits: Floats) -> Floats:
     if histories.starts.all():
         return logits
     starts, known = np.flatnonzero(histories.starts), ~np.isnan(logits)
+    sums = np.add.reduceat(np.where(known, logits, 0), starts)
     with np.errstate(invalid="ignore"):
-        return np.add.reduceat(np.where(known, logits, 0), starts) / np.add.reduceat(known, starts, dtype=np.float32)
+        return (sums / np.add.reduceat(known, starts, dtype=np.int32)).astype(np.float32)
 
 
 def _order_values(rows: pl.DataFrame, kind: str) -> pl.Series:

@@ -45,16 +45,24 @@ def _fetch(store: Store, uri: str) -> Found:
         run_id, source = model.source_run_id, f"{model.artifact_location}/artifacts/kqn"
     elif named := re.fullmatch(r"models:/([^/@]+)(?:@(.+)|/(\d+))", uri):
         name, alias, number = named.groups()
-        entry = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
+        entry = (
+            client.get_model_version_by_alias(name, alias)
+            if alias
+            else client.get_model_version(name, number)
+        )
         uri, run_id = f"models:/{name}/{entry.version}", entry.run_id
         source = f"{client.get_model_version_download_uri(name, entry.version)}/artifacts/kqn"
     elif latest := re.fullmatch(r"models:/([^/@]+)/latest", uri):
         number = max(int(entry.version) for entry in client.get_registered_model(latest[1]).latest_versions)
         return _fetch(store, f"models:/{latest[1]}/{number}")
     else:
-        raise InputError(f"{uri} is no model URI. Write models:/NAME@ALIAS, models:/NAME/VERSION or models:/m-ID.")
+        raise InputError(
+            f"{uri} is no model URI. Write models:/NAME@ALIAS, models:/NAME/VERSION or models:/m-ID."
+        )
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Location.of(mlflow.artifacts.download_artifacts(source, dst_path=scratch, tracking_uri=store.uri))
+        folder = Location.of(
+            mlflow.artifacts.download_artifacts(source, dst_path=scratch, tracking_uri=store.uri)
+        )
         if not (folder / HEADER).is_file():
             raise InputError(f"{uri} is not a kqn-dist model, or its files are gone.")
         return SavedModel.load(folder, uri), uri, run_id
@@ -63,7 +71,6 @@ def _fetch(store: Store, uri: str) -> Found:
 def publish(store: Store, run_id: str, model: SavedModel, name: str, promote: bool) -> dict[str, Any]:
     """Log and register a search's model, once however often this is called."""
     client = store.client
-    mlflow.set_tracking_uri(store.uri)  # registering looks the logged model up there, not in the client
     logged = client.search_logged_models([store.experiment], f"source_run_id = '{run_id}'")
     ready = [entry.model_id for entry in logged if entry.status == "READY"]
     model_id = ready[0] if ready else _log(store, run_id, model)
@@ -74,11 +81,17 @@ def publish(store: Store, run_id: str, model: SavedModel, name: str, promote: bo
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     versions = [v for v in client.search_model_versions(f"run_id = '{run_id}'") if v.name == name]
-    entry = versions[0] if versions else client.create_model_version(name, uri, run_id, model_id=model_id)
+    source = client.get_logged_model(model_id).artifact_location
+    entry = versions[0] if versions else client.create_model_version(name, source, run_id, model_id=model_id)
     holder = client.get_registered_model(name).aliases.get(CHAMPION)
     if holder is None or promote:
         client.set_registered_model_alias(name, CHAMPION, holder := entry.version)
-    return {"model": uri, "name": name, "version": int(entry.version), "champion": str(holder) == str(entry.version)}
+    return {
+        "model": uri,
+        "name": name,
+        "version": int(entry.version),
+        "champion": str(holder) == str(entry.version),
+    }
 
 
 def _log(store: Store, run_id: str, model: SavedModel) -> str:
@@ -93,7 +106,9 @@ def _log(store: Store, run_id: str, model: SavedModel) -> str:
             artifacts={"kqn": f"{scratch}/kqn"},
             signature=_signature(),
             input_example=example,
-            pip_requirements=[f"{package}=={version(package).split('+')[0]}" for package in ("kqn-dist", "mlflow", "torch")],
+            pip_requirements=[
+                f"{package}=={version(package).split('+')[0]}" for package in ("kqn-dist", "mlflow", "torch")
+            ],
         )
         params = {key: str(value) for key, value in model.settings.items()}
         logged = store.client.create_logged_model(store.experiment, "model", run_id, params=params)
@@ -111,7 +126,11 @@ def _signature() -> Any:
     known = LAYOUTS["generic"].columns
     optional = dict.fromkeys(name for role in ("order", "item", "attempt", "row_key") for name in known[role])
     required = ("student_id", "skill_id", "correct")
-    inputs = [ColSpec(AnyType(), name, name in required) for name in (*required, *optional)]  # type: ignore[no-untyped-call]
-    outputs = [ColSpec("string", "student_id"), ColSpec("string", "skill_id"), ColSpec("float", "probability")]
+    inputs = [ColSpec(AnyType(), name, name in required) for name in (*required, *optional)]
+    outputs = [
+        ColSpec("string", "student_id"),
+        ColSpec("string", "skill_id"),
+        ColSpec("float", "probability"),
+    ]
     params = ParamSchema([ParamSpec("output", "string", "mastery")])
     return ModelSignature(Schema(list(inputs)), Schema(list(outputs)), params)

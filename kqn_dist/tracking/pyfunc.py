@@ -22,7 +22,7 @@ class KqnModel(PythonModel):
                 raise ValueError(f"output must be mastery or predictions, not '{output}'.")
             return outputs[output](model_input).to_pandas()
         except ValueError as error:
-            raise MlflowException.invalid_parameter_value(str(error)) from None  # type: ignore[no-untyped-call]
+            raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
 set_model(KqnModel())

@@ -95,10 +95,16 @@ class SearchLog:
                 store.log(run, settings | {"network": trial.network_name, "fingerprint": trial.fingerprint})
             run, fresh = self._runs[name], outcome.curve[len(before.curve) if before else 0 :]
             # Timings differ when a resumed trial repeats an epoch, so the curves leave them out.
-            triples = [(k, v, e.epoch) for e in fresh for k, v in asdict(e).items() if k not in ("epoch", "seconds")]
+            triples = [
+                (k, v, e.epoch) for e in fresh for k, v in asdict(e).items() if k not in ("epoch", "seconds")
+            ]
             if outcome.status in ("finished", "stopped"):
                 best = outcome.best
-                triples += [("best_valid_auc", best.valid_auc, 0), ("best_epoch", best.epoch, 0), ("seconds", outcome.seconds, 0)]
+                triples += [
+                    ("best_valid_auc", best.valid_auc, 0),
+                    ("best_epoch", best.epoch, 0),
+                    ("seconds", outcome.seconds, 0),
+                ]
             store.log(run, metrics=triples, at=self._started)
             if outcome.status != "running":
                 store.client.set_tag(run, "kqn.outcome", outcome.error or outcome.status)
@@ -113,7 +119,9 @@ def best_trial_models(store: Store, run_id: str) -> list[str]:
     try:
         run = store.patiently(lambda: client.get_run(run_id), 20)
     except MlflowException:
-        raise InputError(f"No run {run_id} in {store.shown}. --tune-run takes the run_id that tune prints.") from None
+        raise InputError(
+            f"No run {run_id} in {store.shown}. --tune-run takes the run_id that tune prints."
+        ) from None
     children = client.search_runs(
         [run.info.experiment_id],
         f"tags.`mlflow.parentRunId` = '{run.info.run_id}' and tags.`kqn.kind` = 'trial'",
@@ -131,7 +139,9 @@ def log_folder(store: Store, run_id: str, folder: Path, name: str | None) -> Non
     store.patiently(lambda: store.client.log_artifacts(run_id, str(folder), name), 20)
 
 
-def log_job(store: Store, key: str, kind: str, params: Mapping[str, object], metrics: Mapping[str, Any]) -> str:
+def log_job(
+    store: Store, key: str, kind: str, params: Mapping[str, object], metrics: Mapping[str, Any]
+) -> str:
     """One finished run, such as a night's scoring."""
 
     def log() -> str:

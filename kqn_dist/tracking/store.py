@@ -29,7 +29,9 @@ class Store:
     def __init__(self) -> None:
         server = os.environ.get("MLFLOW_TRACKING_URI")
         if not server and not home().is_local:
-            raise InputError("KQN_DIST_HOME is in an object store, where SQLite cannot live. Set MLFLOW_TRACKING_URI.")
+            raise InputError(
+                "KQN_DIST_HOME is in an object store, where SQLite cannot live. Set MLFLOW_TRACKING_URI."
+            )
         self.database = None if server else Path(home().path) / "mlflow.db"
         self.uri = server or f"sqlite:///{quote(str(self.database))}"
         self.shown = redact(server or home().shown)
@@ -55,12 +57,16 @@ class Store:
             artifacts = None if self.is_served else self.artifacts
             try:
                 # The tag makes the UI open on runs and models, not on its pages for language models.
-                return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+                return self.client.create_experiment(
+                    name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+                )
             except MlflowException:
                 if (found := self.client.get_experiment_by_name(name)) is None:
                     raise
         if found.lifecycle_stage != "active":
-            raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
+            raise InputError(
+                f"The MLflow experiment '{name}' is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME."
+            )
         return str(found.experiment_id)
 
     def patiently(self, action: Callable[[], T], seconds: float | None = None) -> T:
@@ -86,22 +92,36 @@ class Store:
     def run(self, key: str, name: str, tags: Mapping[str, str]) -> str:
         """The id of the one run with this `key`, a text of our own making. It is created if need be."""
         found = self.client.search_runs([self.experiment], f"tags.`kqn.key` = '{key}'", max_results=1)
-        run = found[0] if found else self.client.create_run(self.experiment, run_name=name, tags={**tags, "kqn.key": key})
+        run = (
+            found[0]
+            if found
+            else self.client.create_run(self.experiment, run_name=name, tags={**tags, "kqn.key": key})
+        )
         return str(run.info.run_id)
 
-    def log(self, run: str, params: Mapping[str, object] = {}, metrics: Iterable[tuple[str, Any, int]] = (), at: int = 0) -> None:
+    def log(
+        self,
+        run: str,
+        params: Mapping[str, object] = {},
+        metrics: Iterable[tuple[str, Any, int]] = (),
+        at: int = 0,
+    ) -> None:
         """Log settings and (name, value, step) triples. With the same time `at`, a repeat adds nothing."""
         at = at or int(time.time() * 1000)
         self.client.log_batch(
             run,
-            [Metric(name, float(value), at, step) for name, value, step in metrics if isinstance(value, int | float)],
-            [Param(name, redact(str(value))) for name, value in params.items()],  # type: ignore[no-untyped-call]
+            [
+                Metric(name, float(value), at, step)
+                for name, value, step in metrics
+                if isinstance(value, int | float)
+            ],
+            [Param(name, redact(str(value))) for name, value in params.items()],
         )
 
 
 def _status(error: Exception) -> int:
     if isinstance(error, MlflowException):
         refused = [code for code in (401, 403) if f"error code {code}" in str(error)]
-        return refused[0] if refused else int(error.get_http_status_code())  # type: ignore[no-untyped-call]
+        return refused[0] if refused else int(error.get_http_status_code())
     response = getattr(error, "response", None)
     return 500 if response is None else int(response.status_code)

@@ -21,7 +21,18 @@ def serve(store: Store, port: int, say: Callable[[str], None]) -> None:
     if _answers(port):
         raise InputError(f"Port {port} is in use. Choose another with --port.")
     page = f"http://127.0.0.1:{port}/#/experiments/{store.experiment}/runs"
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
     settings = {
         "MLFLOW_BACKEND_STORE_URI": store.uri,  # on the command line, a password would show in `ps`
         "MLFLOW_DEFAULT_ARTIFACT_ROOT": store.artifacts,

@@ -46,7 +46,9 @@ def _pfa_features(histories: Histories, skills: int) -> Any:
     values = np.ones((count, 3))
     values[order, 1], values[order, 2] = np.log1p(successes), np.log1p(np.arange(count) - first - successes)
     columns = 3 * skill[:, None] + np.arange(3, dtype=np.int32)
-    return csr_array((values.ravel(), columns.ravel(), np.arange(count + 1, dtype=np.int32) * 3), (count, 3 * skills))
+    return csr_array(
+        (values.ravel(), columns.ravel(), np.arange(count + 1, dtype=np.int32) * 3), (count, 3 * skills)
+    )
 
 
 def _auc(test: Corpus, predict: Callable[[Histories], NDArray[Any]]) -> float | None:

@@ -53,7 +53,7 @@ def predict(weights: Weights, chunks: Iterable[Histories]) -> Predictions:
             np.concatenate([targets.queries.skills for targets in asked]),
         )
         logits = recurrence.run(weights, chunk, queries)[0].cpu()
-        now, after, ahead = logits.split([len(targets.shares) for targets in asked])  # type: ignore[no-untyped-call]
+        now, after, ahead = logits.split([len(targets.shares) for targets in asked])
         move = (after.sigmoid() - now.sigmoid()).numpy()
         parts.append(
             (

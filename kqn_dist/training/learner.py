@@ -52,7 +52,7 @@ class Learner(nn.Module):
         for name, parameter in self.network.named_parameters():
             known = len(tensors[name])
             parameter[:known] = tensors[name]
-            parameter[known:] += tensors[name].mean(0)
+            parameter[known:].add_(tensors[name].mean(0))
         if self.projection is not None:
             self.projection.zero_()
 
@@ -65,7 +65,7 @@ class Learner(nn.Module):
         for parameter in network.parameters():
             parameter.data, parameter.grad = parameter.data.clone(), None
         nothing = torch.zeros_like(network.response_rows[0])
-        network.response_rows += self._shared(None, nothing, network.skill_vectors())
+        network.response_rows.add_(self._shared(None, nothing, network.skill_vectors()))
         return network.cpu()
 
     def _shared(self, skills: Tensor | None, bias: Tensor, vectors: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class Trainer:
         # The last entry carries the loss, so one all-reduce serves both.
         self._gradient = torch.zeros(len(self._weights) + 1, device=self._team.device)
         parameters = list(learner.parameters())
-        pieces = self._gradient[:-1].split([p.numel() for p in parameters])  # type: ignore[no-untyped-call]
+        pieces = self._gradient[:-1].split([p.numel() for p in parameters])
         for parameter, piece in zip(parameters, pieces, strict=True):
             parameter.grad = piece.view_as(parameter)
 
@@ -139,7 +139,7 @@ class Trainer:
         self._gradient.zero_()
         if len(mine.tokens):
             loss = objective.summed_loss(self._learner, settings, mine, seeds[places], masks) / targets
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             self._gradient[-1] = loss.detach()
         self._team.add_up(self._gradient)
         mean_loss = self._require_finite(float(self._gradient[-1]), "loss")

@@ -20,7 +20,8 @@ _FREE_MOVE = 0.005  # of probability: a smaller move in the wrong direction cost
 def dropout_masks(settings: Settings, rng: np.random.Generator) -> NDArray[np.float32]:
     """One step's bank of dropout masks: see `Queries`."""
     keep = np.float32(1 - settings.dropout)
-    return (rng.random(_MASK_STARTS + settings.rnn_hidden, np.float32) < keep) / keep
+    kept = rng.random(_MASK_STARTS + settings.rnn_hidden, np.float32) < keep
+    return kept.astype(np.float32) / keep
 
 
 def count_targets(settings: Settings, batch: Histories) -> int:

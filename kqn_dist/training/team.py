@@ -40,6 +40,6 @@ class Team:
         counts[self.rank] = len(values)
         self.add_up(counts)
         pooled = torch.zeros(int(counts.sum()), device=self.device)
-        pooled.split(counts.tolist())[self.rank].copy_(torch.as_tensor(values))  # type: ignore[no-untyped-call]
+        pooled.split(counts.tolist())[self.rank].copy_(torch.as_tensor(values))
         self.add_up(pooled)
         return pooled.cpu().numpy()

@@ -17,7 +17,12 @@ from kqn_dist.training.learner import Learner
 from kqn_dist.training.loop import Epoch, Trainer, best_epoch
 from kqn_dist.training.team import Team
 
-_CHECKPOINT, _OUTCOME, _NETWORK, _STOP = "checkpoint.safetensors", "outcome.json", "network.safetensors", "stop"
+_CHECKPOINT, _OUTCOME, _NETWORK, _STOP = (
+    "checkpoint.safetensors",
+    "outcome.json",
+    "network.safetensors",
+    "stop",
+)
 _REPORT_SECONDS = 2.0
 
 Status = Literal["running", "finished", "stopped", "failed"]
@@ -85,7 +90,9 @@ class Trial:
         folder = self.folder.parent / f"{self.name}-refit"
         return replace(self, folder=folder, settings=settings, train=everyone, valid=None, rungs=frozenset())
 
-    def run(self, team: Team | None = None, report: Callable[[list[Epoch]], None] = lambda _: None) -> Outcome:
+    def run(
+        self, team: Team | None = None, report: Callable[[list[Epoch]], None] = lambda _: None
+    ) -> Outcome:
         """Train from the last checkpoint on. Every worker of `team` calls `report` at the same epochs."""
         team = team or Team()
         outcome = self.outcome()

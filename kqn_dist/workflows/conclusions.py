@@ -19,6 +19,10 @@ class Conclusion:
     model: SavedModel | None  # of a KQN
     measures: dict[str, Any] | None  # on validation students; for a refit, on the test set if any
 
+    @property
+    def skill_vectors(self) -> torch.Tensor | None:
+        return None if self.model is None else torch.tensor(self.model.skill_vectors)
+
 
 def conclude(material: Material, test: Dataset | None, trial: Trial, threads: int = 1) -> Conclusion:
     """Run a trial if it has not run, and measure it."""
@@ -34,7 +38,11 @@ def conclude(material: Material, test: Dataset | None, trial: Trial, threads: in
 def baselines(material: Material, test: Dataset | None) -> dict[str, dict[str, float | None]]:
     """Each baseline's AUC on the students that the network is measured on."""
     dataset, skills = material.dataset, material.skills
-    aucs = {"valid_auc": baseline_aucs(dataset.corpus(skills, "train"), dataset.corpus(skills, "valid"), len(skills))}
+    aucs = {
+        "valid_auc": baseline_aucs(
+            dataset.corpus(skills, "train"), dataset.corpus(skills, "valid"), len(skills)
+        )
+    }
     if test is not None:
         aucs["test_auc"] = baseline_aucs(material.everyone, test.corpus(skills), len(skills))
     return {name: {where: values[name] for where, values in aucs.items()} for name in aucs["valid_auc"]}

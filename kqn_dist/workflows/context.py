@@ -41,7 +41,11 @@ class Context:
             require_shared(folder, f"{what} ({folder.shown})")
 
     def dataset(
-        self, inputs: Sequence[str], options: ReadOptions, out: Location | None = None, overwrite: bool = False
+        self,
+        inputs: Sequence[str],
+        options: ReadOptions,
+        out: Location | None = None,
+        overwrite: bool = False,
     ) -> Dataset:
         """Prepare `inputs` into `out`, or else into the cache, where every worker can read them."""
         if out is None and (prepared := open_prepared(inputs)) is not None:
@@ -51,7 +55,11 @@ class Context:
             spread = self._spread_for(inputs)
             self.require_shared(out or home(), "--out" if out else "KQN_DIST_HOME")
             self.progress.stage("Reading the log")
-            dataset = prepare(inputs, out, options, overwrite, spread) if out else prepare_cached(inputs, options, spread)
+            dataset = (
+                prepare(inputs, out, options, overwrite, spread)
+                if out
+                else prepare_cached(inputs, options, spread)
+            )
         if out is None:
             self.progress.read(inputs, dataset.summary)
         return dataset

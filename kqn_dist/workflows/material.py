@@ -30,7 +30,9 @@ class Material:
     @classmethod
     def of(cls, dataset: Dataset, init: SavedModel | None = None) -> "Material":
         _check(dataset)
-        used = [skill for skill, count in zip(dataset.skills.ids, dataset.skills.responses, strict=True) if count]
+        used = [
+            skill for skill, count in zip(dataset.skills.ids, dataset.skills.responses, strict=True) if count
+        ]
         return cls(dataset, list(dict.fromkeys([*(init.skill_ids if init else ()), *used])), init)
 
     @property
@@ -58,7 +60,9 @@ class Material:
                     names[code] = label or names[code]
                     responses[code] += count
         covariance = torch.atleast_2d(knowledge.T.cov()).contiguous()
-        return SavedModel(network, settings.as_dict(), self.skills, names, responses.tolist(), knowledge.mean(0), covariance)
+        return SavedModel(
+            network, settings.as_dict(), self.skills, names, responses.tolist(), knowledge.mean(0), covariance
+        )
 
 
 def check_answers(dataset: Dataset, what: str) -> None:
@@ -67,7 +71,9 @@ def check_answers(dataset: Dataset, what: str) -> None:
         raise InputError(f"No student of {what} has a second attempt to predict. Is --student-col right?")
     if correct in (0, targets):
         kind = "correct" if correct else "wrong"
-        raise InputError(f"All answers to predict in {what} are {kind}: it needs both classes. Is --correct-col right?")
+        raise InputError(
+            f"All answers to predict in {what} are {kind}: it needs both classes. Is --correct-col right?"
+        )
 
 
 def _check(dataset: Dataset) -> None:
@@ -79,7 +85,9 @@ def _check(dataset: Dataset) -> None:
             "Is the skill column an id? Name the right one with --skill-col."
         )
     for part in ("train", "valid"):
-        students, targets, correct = (sum(dataset.count(what, part)) for what in ("students", "targets", "correct"))
+        students, targets, correct = (
+            sum(dataset.count(what, part)) for what in ("students", "targets", "correct")
+        )
         if correct in (0, targets) or (part == "train" and students < 2):
             raise InputError(
                 f"Too few students to split: with {summary['students']}, the training four fifths and the "

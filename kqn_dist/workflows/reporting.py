@@ -55,16 +55,24 @@ def report(request: Request, context: Context) -> dict[str, Any]:
     models = [named.model for named in found]
     if request.skill_names:
         given = lookups.skill_names(request.skill_names, None, set(models[0].skill_ids))
-        labels = [given.get(skill, old) for skill, old in zip(models[0].skill_ids, models[0].skill_names, strict=True)]
+        labels = [
+            given.get(skill, old)
+            for skill, old in zip(models[0].skill_ids, models[0].skill_names, strict=True)
+        ]
         models[0] = replace(models[0], skill_names=labels)
-    subjects = [study.Subject.of(name, model, choices.min_responses) for name, model in zip(names, models, strict=True)]
+    subjects = [
+        study.Subject.of(name, model, choices.min_responses)
+        for name, model in zip(names, models, strict=True)
+    ]
     truth = lookups.true_clusters(request.true_clusters) if request.true_clusters else None
     study.check(subjects, choices, truth)
 
     context.require_shared(out, "--out")
     spread: Spread = map
     # Each task at 10,000 skills holds about 2 GB, so one machine takes those one at a time.
-    if context.address is not None or (study.effort(subjects, choices) > RAY_SECONDS and len(subjects[0].usable) < 5000):
+    if context.address is not None or (
+        study.effort(subjects, choices) > RAY_SECONDS and len(subjects[0].usable) < 5000
+    ):
         context.connect()
         from kqn_dist.cluster.tasks import spread
     context.progress.stage("Clustering and comparing")
@@ -78,7 +86,9 @@ def report(request: Request, context: Context) -> dict[str, Any]:
         for name, frame in frames.items():
             (draft / f"{name}.parquet").write(parquet_bytes(frame.to_arrow()))
             (draft / f"{name}.csv").write(csv_bytes(frame))
-        files = desk.commit(draft, {"models": [named.uri for named in found], "choices": vars(choices)})["files"]
+        files = desk.commit(draft, {"models": [named.uri for named in found], "choices": vars(choices)})[
+            "files"
+        ]
 
     if run_id := found[0].run_id:
         context.progress.stage("Logging to MLflow")
@@ -100,7 +110,13 @@ def report(request: Request, context: Context) -> dict[str, Any]:
 
 
 def trace(
-    inputs: Sequence[str], options: ReadOptions, model: str, student: str, out: str, skills: Sequence[str] | None, context: Context
+    inputs: Sequence[str],
+    options: ReadOptions,
+    model: str,
+    student: str,
+    out: str,
+    skills: Sequence[str] | None,
+    context: Context,
 ) -> dict[str, Any]:
     if not out.lower().endswith((".png", ".svg")):
         raise InputError(f"--out must end in .png or .svg, which {out} does not.")

@@ -60,7 +60,12 @@ def score(request: Request, context: Context) -> dict[str, Any]:
     with SCORES.drafting(out) as desk:
         SCORES.check_target(out, request.overwrite)
         first_night = source == out and not (out / MANIFEST).exists()
-        job = Job(dataset, named.model, wishes, None if source is None or first_night else Earlier.open(source, dataset))
+        job = Job(
+            dataset,
+            named.model,
+            wishes,
+            None if source is None or first_night else Earlier.open(source, dataset),
+        )
         job.check()
         draft, scratch = desk.open(job.key)
         missing, work = job.missing(scratch), partial(job.score_shard, draft, scratch)
@@ -82,7 +87,7 @@ def score(request: Request, context: Context) -> dict[str, Any]:
             raise
         seconds = time.perf_counter() - started
 
-    counts = manifest["counts"]
+    counts: dict[str, int] = manifest["counts"]
     result = counts | {
         "auc": manifest["auc"],
         "unknown_skill_share": counts["unknown_skill_responses"] / max(counts["responses"], 1),
@@ -91,12 +96,19 @@ def score(request: Request, context: Context) -> dict[str, Any]:
         "shards": job.shards,
         "resumed_shards": job.shards - len(missing),
     }
-    params = {"model": named.uri, "model_digest": named.model.digest, "fingerprint": dataset.fingerprint, "incremental": job.earlier is not None}
+    params = {
+        "model": named.uri,
+        "model_digest": named.model.digest,
+        "fingerprint": dataset.fingerprint,
+        "incremental": job.earlier is not None,
+    }
     context.progress.stage("Logging to MLflow")
     try:
         run_id = runs.log_job(store, uuid.uuid4().hex, "score", params, result)
     except UnreachableError as error:
-        raise KqnError(f"{error} The scores in {out.shown} are whole, and their manifest has the counts.") from error
+        raise KqnError(
+            f"{error} The scores in {out.shown} are whole, and their manifest has the counts."
+        ) from error
     tables = sorted({name.split("/")[0] for name in manifest["files"]} - {"history"})
     return result | {"model": named.uri, "out": out.shown, "tables": tables, "run_id": run_id}
 
@@ -109,9 +121,18 @@ def evaluate(inputs: Sequence[str], options: ReadOptions, model: str, context: C
     context.progress.stage("Evaluating")
     measures = measuring.evaluate(named.model, dataset)
     context.progress.stage("Logging to MLflow")
-    run_id = runs.log_job(store, uuid.uuid4().hex, "evaluate", {"model": named.uri, "fingerprint": dataset.fingerprint}, measures)
+    run_id = runs.log_job(
+        store,
+        uuid.uuid4().hex,
+        "evaluate",
+        {"model": named.uri, "fingerprint": dataset.fingerprint},
+        measures,
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        save_figure(calibration_figure({"evaluated": measures["calibration"]}), Location.of(scratch) / "calibration.png")
+        save_figure(
+            calibration_figure({"evaluated": measures["calibration"]}),
+            Location.of(scratch) / "calibration.png",
+        )
         (Location.of(scratch) / "measures.json").write_json(measures)
         runs.log_folder(store, run_id, Path(scratch), None)
     return measures | {"model": named.uri, "run_id": run_id}

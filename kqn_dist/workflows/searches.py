@@ -26,21 +26,33 @@ class Search:
             if not re.fullmatch(r"\w[\w.-]{0,99}", name):
                 raise InputError("--name takes up to 100 letters, digits, dots, dashes and underscores.")
             if not resume and (root / name / _RECORD).exists():
-                raise InputError(f"A search named {name} exists. Carry it on with --resume, or choose another --name.")
+                raise InputError(
+                    f"A search named {name} exists. Carry it on with --resume, or choose another --name."
+                )
             return root / name
         if not resume:
             return root / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        folders = [root / entry.base_name for entry in root.entries() if (root / entry.base_name / _RECORD).exists()]
+        folders = [
+            root / entry.base_name for entry in root.entries() if (root / entry.base_name / _RECORD).exists()
+        ]
         searches = [cls(folder, (folder / _RECORD).read_json()) for folder in folders]
         if not searches:
             raise InputError(f"There is no search to resume in {home().shown}.")
-        return max(searches, key=lambda s: (s.record["identity"] == identity, s.result() is None, s.record["started"])).folder
+        return max(
+            searches,
+            key=lambda s: (s.record["identity"] == identity, s.result() is None, s.record["started"]),
+        ).folder
 
     @classmethod
     def open(cls, folder: Location, identity: dict[str, Any]) -> "Search":
         if not (folder / _RECORD).exists():
-            record = {"format": FORMAT, "id": uuid.uuid4().hex, "started": int(time.time() * 1000), "identity": identity}
-            (folder / _RECORD).write_json(record)
+            new = {
+                "format": FORMAT,
+                "id": uuid.uuid4().hex,
+                "started": int(time.time() * 1000),
+                "identity": identity,
+            }
+            (folder / _RECORD).write_json(new)
         record = (folder / _RECORD).read_json()
         check_format(f"The search {folder.name}", record.get("format"), FORMAT)
         if changed := [what for what, value in identity.items() if record["identity"][what] != value]:

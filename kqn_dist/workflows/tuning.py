@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from kqn_dist.analysis.figures import calibration_figure, save_figure
 from kqn_dist.data import simulation
 from kqn_dist.data.dataset import Dataset
@@ -86,7 +84,12 @@ def tune(request: Request, context: Context) -> dict[str, Any]:
     place(node_shapes(), 1, request.workers, request.cpus, request.gpus)
     with locked(folder):
         search = Search.open(folder, identity)
-        return search.result() or _Run(replace(request, spec=spec, register=registered), context, material, test, search, store).run()
+        return (
+            search.result()
+            or _Run(
+                replace(request, spec=spec, register=registered), context, material, test, search, store
+            ).run()
+        )
 
 
 def _demo(context: Context) -> Dataset:
@@ -126,7 +129,13 @@ def _spread_of(values: Sequence[float]) -> tuple[float, float | None]:
 
 class _Run:
     def __init__(
-        self, request: Request, context: Context, material: Material, test: Dataset | None, search: Search, store: Store
+        self,
+        request: Request,
+        context: Context,
+        material: Material,
+        test: Dataset | None,
+        search: Search,
+        store: Store,
     ) -> None:
         self.request, self.progress, self.material, self.test = request, context.progress, material, test
         self.search, self.store = search, store
@@ -194,14 +203,19 @@ class _Run:
         return self._record(result, model, list(zip(kept, own, strict=True)))
 
     def _points(self) -> list[list[Trial]]:
-        spec, points, number = self.request.spec, [], 0
+        spec, number = self.request.spec, 0
+        points: list[list[Trial]] = []
         grid = spec.points()
         rungs = asha_rungs(grid[0][0]) if spec.asha else frozenset()
         for point in grid:
             points.append([])
             for settings in point:
-                trial = self.material.trial(self.search.folder / "trials" / f"trial-{(number := number + 1):03}", settings)
-                points[-1].append(replace(trial, rungs=rungs, checkpoint_seconds=self.request.checkpoint_seconds))
+                trial = self.material.trial(
+                    self.search.folder / "trials" / f"trial-{(number := number + 1):03}", settings
+                )
+                points[-1].append(
+                    replace(trial, rungs=rungs, checkpoint_seconds=self.request.checkpoint_seconds)
+                )
         return points
 
     def _row(self, point: list[Trial]) -> dict[str, Any]:
@@ -253,7 +267,9 @@ class _Run:
         if placement.workers > 1 or placement.gpus:
             self._train(stage, refits)
         # Otherwise the task that measures a refit also trains it, which saves starting a process.
-        tasks: list[Any] = [partial(conclude, self.material, self.test, t, placement.cpus) for t in (*refits, *others)]
+        tasks: list[Any] = [
+            partial(conclude, self.material, self.test, t, placement.cpus) for t in (*refits, *others)
+        ]
         tasks += [partial(baselines, self.material, self.test)] * with_baselines
         self.progress.stage(stage, len(tasks))
         results = []
@@ -267,27 +283,40 @@ class _Run:
 
     def _dkt(self, winner: Trial, own: Conclusion, final: Conclusion) -> dict[str, Any]:
         """The paper's comparisons, with the winner's settings and an LSTM."""
-        assert own.model is not None and final.model is not None
-        plain = replace(winner, folder=winner.folder.parent / "dkt", settings=replace(winner.settings, rnn="lstm"), dkt=True, start=None, rungs=frozenset())
+        plain = replace(
+            winner,
+            folder=winner.folder.parent / "dkt",
+            settings=replace(winner.settings, rnn="lstm"),
+            dkt=True,
+            start=None,
+            rungs=frozenset(),
+        )
         # Validation gets vectors from a KQN that has not seen the validation students.
-        fed = replace(plain, folder=winner.folder.parent / "dkt-kqn", input_vectors=torch.tensor(own.model.skill_vectors))
+        fed = replace(plain, folder=winner.folder.parent / "dkt-kqn", input_vectors=own.skill_vectors)
         self._train("Training DKT", [plain, fed])
         trials = [trial for trial in (plain, fed) if _outcome(trial).status != "failed"]
         compared = {trial.network_name: {"valid_auc": _outcome(trial).best.valid_auc} for trial in trials}
         if self.test is not None and trials:
-            vectors = torch.tensor(final.model.skill_vectors)
-            refits = [replace(t.refit(self.material.everyone), input_vectors=vectors if t is fed else None) for t in trials]
+            vectors = final.skill_vectors
+            refits = [
+                replace(t.refit(self.material.everyone), input_vectors=vectors if t is fed else None)
+                for t in trials
+            ]
             for refit, conclusion in zip(refits, self._conclude("Refitting DKT", refits, [])[0], strict=True):
                 compared[refit.network_name]["test_auc"] = (conclusion.measures or {})["auc"]
         return compared
 
-    def _record(self, result: dict[str, Any], model: SavedModel, kept: list[tuple[Trial, Conclusion]]) -> dict[str, Any]:
+    def _record(
+        self, result: dict[str, Any], model: SavedModel, kept: list[tuple[Trial, Conclusion]]
+    ) -> dict[str, Any]:
         self.progress.stage("Logging to MLflow")
         run_id, store, request = self.log.flush(), self.store, self.request
         for trial, conclusion in kept:
             if (own := conclusion.model) is not None:
                 self.log.attach(trial, lambda folder, own=own: own.save(folder / models.TRIAL_MODEL))  # type: ignore[misc]
-        curves = {part: result[part]["calibration"] for part in ("valid", "test") if part in result}
+        curves: dict[str, Any] = {
+            part: result[part]["calibration"] for part in ("valid", "test") if part in result
+        }
 
         def write(folder: Location) -> None:
             save_figure(calibration_figure(curves), folder / "calibration.png")
@@ -295,7 +324,9 @@ class _Run:
             (folder / SKILLS).write((self.search.folder / "model" / SKILLS).read())
 
         self.log.attach(None, write)
-        published = store.patiently(lambda: models.publish(store, run_id, model, str(request.register), request.promote))
+        published = store.patiently(
+            lambda: models.publish(store, run_id, model, str(request.register), request.promote)
+        )
         metrics = {f"{part}_{key}": value for part in curves for key, value in result[part].items()} | result
         for name, aucs in result["baselines"].items():
             metrics |= {f"baseline.{name.replace('+', '_')}.{key}": value for key, value in aucs.items()}

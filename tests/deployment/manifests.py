@@ -13,7 +13,9 @@ OVERLAYS = sorted(path.name for path in (ROOT / "k8s/overlays").iterdir())
 
 @functools.cache
 def rendered(overlay):
-    text = subprocess.check_output([program("kubectl"), "kustomize", ROOT / "k8s/overlays" / overlay], text=True)
+    text = subprocess.check_output(
+        [program("kubectl"), "kustomize", ROOT / "k8s/overlays" / overlay], text=True
+    )
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text)}
 
 

@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import boto3
+import psutil
+import pytest
 import requests
 
 from kqn_dist.cluster.session import private_environment
@@ -21,15 +23,28 @@ from tests.helpers import Service, answers, free_port, program, wait_until
 class Site:
     def __init__(self, stack: ExitStack):
         programs = {name: program(name) for name in ("initdb", "postgres", "weed", "unshare")}
+        if [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"]:
+            pytest.skip(
+                "a multi-node Ray listens on every interface, so this needs a network with only loopback"
+            )
         self.stack, self.items = stack, manifests.rendered("cpu")
         # Not pytest's folder: PostgreSQL's user must reach it, and Ray's socket paths must be short.
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kqn", ignore_cleanup_errors=True)))
+        self.folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="kqn", ignore_cleanup_errors=True))
+        )
         self.folder.chmod(0o755)
         self.ports = {name: free_port() for name in ("postgres", "s3", "mlflow", "gcs", "dashboard")}
-        self.dashboard, self.mlflow_uri = (f"http://127.0.0.1:{self.ports[name]}" for name in ("dashboard", "mlflow"))
-        self.secrets = {name: secrets.token_hex(16) for name in ("postgres", "mlflow", "session", "ray", "s3")}
+        self.dashboard, self.mlflow_uri = (
+            f"http://127.0.0.1:{self.ports[name]}" for name in ("dashboard", "mlflow")
+        )
+        self.secrets = {
+            name: secrets.token_hex(16) for name in ("postgres", "mlflow", "session", "ray", "s3")
+        }
         self.sources = {
-            "kqn-settings": {key: self.local(value) for key, value in self.items["ConfigMap", "kqn-settings"]["data"].items()},
+            "kqn-settings": {
+                key: self.local(value)
+                for key, value in self.items["ConfigMap", "kqn-settings"]["data"].items()
+            },
             "kqn-postgres": {"password": self.secrets["postgres"]},
             "kqn-mlflow": {"password": self.secrets["mlflow"], "session_key": self.secrets["session"]},
             "kqn-ray": {"auth_token": self.secrets["ray"]},
@@ -53,7 +68,11 @@ class Site:
 
     def local(self, text):
         """A manifest's text, with this site's addresses in place of the cluster's."""
-        for name, port in (("mlflow.kqn-dist.svc.cluster.local:5000", "mlflow"), ("postgres:5432", "postgres"), ("kqn-head-svc:8265", "dashboard")):
+        for name, port in (
+            ("mlflow.kqn-dist.svc.cluster.local:5000", "mlflow"),
+            ("postgres:5432", "postgres"),
+            ("kqn-head-svc:8265", "dashboard"),
+        ):
             text = text.replace(name, f"127.0.0.1:{self.ports[port]}")
         return text.replace("0.0.0.0", "127.0.0.1").replace("--port=5000", f"--port={self.ports['mlflow']}")
 
@@ -70,26 +89,72 @@ class Site:
         user = {"user": "nobody"} if os.geteuid() == 0 else {}
         if user:
             shutil.chown(folder, **user)
-        subprocess.run([programs["initdb"], "-D", "data", "-U", env["POSTGRES_USER"], "--pwfile=password", "-A", "scram-sha-256", "--no-sync"], cwd=folder, check=True, capture_output=True, **user)
+        subprocess.run(
+            [
+                programs["initdb"],
+                "-D",
+                "data",
+                "-U",
+                env["POSTGRES_USER"],
+                "--pwfile=password",
+                "-A",
+                "scram-sha-256",
+                "--no-sync",
+            ],
+            cwd=folder,
+            check=True,
+            capture_output=True,
+            **user,
+        )
         address = ["-h", "127.0.0.1", "-p", str(self.ports["postgres"])]
-        create = [Path(programs["initdb"]).with_name("createdb"), *address, "-U", env["POSTGRES_USER"], env["POSTGRES_DB"]]
+        create = [
+            Path(programs["initdb"]).with_name("createdb"),
+            *address,
+            "-U",
+            env["POSTGRES_USER"],
+            env["POSTGRES_DB"],
+        ]
 
         def created():
-            return not subprocess.run(create, env={"PGPASSWORD": env["POSTGRES_PASSWORD"]}, capture_output=True).returncode
+            return not subprocess.run(
+                create, env={"PGPASSWORD": env["POSTGRES_PASSWORD"]}, capture_output=True
+            ).returncode
 
-        self.stack.enter_context(Service([programs["postgres"], "-D", "data", "-k", "", *address], folder, ready=created, **user))
+        self.stack.enter_context(
+            Service([programs["postgres"], "-D", "data", "-k", "", *address], folder, ready=created, **user)
+        )
 
     def _s3(self, weed):
         keys, folder = self.sources["kqn-s3"], self.folder / "s3"
         folder.mkdir()
-        identity = {"name": "tests", "credentials": [{"accessKey": "tests", "secretKey": self.secrets["s3"]}], "actions": ["Admin"]}
+        identity = {
+            "name": "tests",
+            "credentials": [{"accessKey": "tests", "secretKey": self.secrets["s3"]}],
+            "actions": ["Admin"],
+        }
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        self.bucket = boto3.client("s3", "us-east-1", endpoint_url=keys["AWS_ENDPOINT_URL"], aws_access_key_id="tests", aws_secret_access_key=self.secrets["s3"])
+        self.bucket = boto3.client(
+            "s3",
+            "us-east-1",
+            endpoint_url=keys["AWS_ENDPOINT_URL"],
+            aws_access_key_id="tests",
+            aws_secret_access_key=self.secrets["s3"],
+        )
         master, volume, filer = free_port(), free_port(), free_port()
-        store = f"server -dir=. -ip=127.0.0.1 -master.port={master} -volume.port={volume} -filer -filer.port={filer} -volume.max=20 -master.volumeSizeLimitMB=200"
-        self.stack.enter_context(Service([weed, *store.split()], folder / "store", ready=lambda: answers(f"http://127.0.0.1:{filer}") == 200))
-        gateway = f"s3 -ip.bind=127.0.0.1 -port={self.ports['s3']} -port.iceberg=0 -filer=127.0.0.1:{filer} -config=s3.json"
-        return Service([weed, *gateway.split()], folder, ready=lambda: answers(keys["AWS_ENDPOINT_URL"]) == 403)
+        store = f"server -dir=. -ip=127.0.0.1 -master.port={master} -volume.port={volume} -filer"
+        store += f" -filer.port={filer} -volume.max=20 -master.volumeSizeLimitMB=200"
+        self.stack.enter_context(
+            Service(
+                [weed, *store.split()],
+                folder / "store",
+                ready=lambda: answers(f"http://127.0.0.1:{filer}") == 200,
+            )
+        )
+        gateway = f"s3 -ip.bind=127.0.0.1 -port={self.ports['s3']} -port.iceberg=0"
+        gateway += f" -filer=127.0.0.1:{filer} -config=s3.json"
+        return Service(
+            [weed, *gateway.split()], folder, ready=lambda: answers(keys["AWS_ENDPOINT_URL"]) == 403
+        )
 
     def _mlflow(self):
         self.bucket.create_bucket(Bucket="kqn-dist")
@@ -105,28 +170,61 @@ class Site:
         group = self.cluster["headGroupSpec"] if head else self.cluster["workerGroupSpecs"][0]
         (folder / "home").mkdir(parents=True)
         env = private_environment(folder / "home", Path.home()) | self.env(group)
-        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.sources[self.cluster["authOptions"]["secretName"]]["auth_token"]}
+        env |= {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": self.sources[self.cluster["authOptions"]["secretName"]]["auth_token"],
+        }
         env |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "1000"}
-        agent = free_port()
-        options = group["rayStartParams"] | {"num-cpus": 1, "object-store-memory": 10**8, "dashboard-agent-listen-port": agent}
-        options |= {"min-worker-port": 23000 + 500 * len(self.nodes), "max-worker-port": 23499 + 500 * len(self.nodes)}
+        del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # it also forbids a second node
+        agent, host = free_port(), f"127.0.0.{2 + len(self.nodes)}"  # Ray replaces 127.0.0.1 itself
+        options = group["rayStartParams"] | {
+            "node-ip-address": host,
+            "num-cpus": 1,
+            "object-store-memory": 10**8,
+            "dashboard-agent-listen-port": agent,
+        }
+        options |= {
+            "min-worker-port": 23000 + 500 * len(self.nodes),
+            "max-worker-port": 23499 + 500 * len(self.nodes),
+        }
         if head:
-            options |= {"port": self.ports["gcs"], "dashboard-port": self.ports["dashboard"], "temp-dir": self.folder / "ray", "ray-client-server-port": free_port()}
+            options |= {
+                "port": self.ports["gcs"],
+                "dashboard-port": self.ports["dashboard"],
+                "temp-dir": self.folder / "ray",
+                "ray-client-server-port": free_port(),
+            }
         else:
-            options["address"] = f"127.0.0.1:{self.ports['gcs']}"
-        command = ["ray", "start", "--block", *["--head"] * head, *(self.local(f"--{key}={value}") for key, value in options.items())]
+            options["address"] = f"127.0.0.2:{self.ports['gcs']}"
+        command = [
+            "ray",
+            "start",
+            "--block",
+            *["--head"] * head,
+            *(self.local(f"--{key}={value}") for key, value in options.items()),
+        ]
         if not head:
             unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
             command = [*unshare, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', self.own_disk, *command]
-        ports = {8265: self.ports["dashboard"], 52365: agent}
+        servers = {8265: self.dashboard, 52365: f"http://{host}:{agent}"}
         probes = [manifests.container(group)[name]["httpGet"] for name in ("readinessProbe", "livenessProbe")]
-        node = Service(command, folder, env, ready=lambda: all(answers(f"http://127.0.0.1:{ports[p['port']]}{p['path']}") == 200 for p in probes))
+        node = Service(
+            command,
+            folder,
+            env,
+            ready=lambda: all(answers(servers[p["port"]] + p["path"]) == 200 for p in probes),
+        )
         self.nodes.append(self.stack.enter_context(node))
         return node
 
     def keys(self, prefix):
         pages = self.bucket.get_paginator("list_objects_v2").paginate(Bucket="kqn-dist", Prefix=prefix)
-        return [entry["Key"] for page in pages for entry in page.get("Contents", []) if not entry["Key"].endswith("/")]
+        return [
+            entry["Key"]
+            for page in pages
+            for entry in page.get("Contents", [])
+            if not entry["Key"].endswith("/")
+        ]
 
     def get(self, key):
         return self.bucket.get_object(Bucket="kqn-dist", Key=key)["Body"].read()
@@ -138,10 +236,19 @@ class Site:
         return wait_until(lambda: [key for key in self.keys(prefix) if key.endswith(ending)], 200)
 
     def ask_mlflow(self, path, method="GET", **request):
-        response = requests.request(method, f"{self.mlflow_uri}/api/2.0/mlflow/{path}", auth=("admin", self.secrets["mlflow"]), **request)
+        response = requests.request(
+            method,
+            f"{self.mlflow_uri}/api/2.0/mlflow/{path}",
+            auth=("admin", self.secrets["mlflow"]),
+            **request,
+        )
         response.raise_for_status()
         return response.json()
 
     def runs(self):
-        experiment = self.ask_mlflow("experiments/get-by-name", params={"experiment_name": "kqn-dist"})["experiment"]
-        return self.ask_mlflow("runs/search", "POST", json={"experiment_ids": [experiment["experiment_id"]]})["runs"]
+        experiment = self.ask_mlflow("experiments/get-by-name", params={"experiment_name": "kqn-dist"})[
+            "experiment"
+        ]
+        return self.ask_mlflow("runs/search", "POST", json={"experiment_ids": [experiment["experiment_id"]]})[
+            "runs"
+        ]

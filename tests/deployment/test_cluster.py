@@ -12,10 +12,27 @@ import requests
 
 import kqn_dist
 from tests.deployment.site import Site
-from tests.helpers import SMALL, answers, assert_close, checked_refusal, finish, run, start, titled, wait_until, write
+from tests.helpers import (
+    SMALL,
+    answers,
+    assert_close,
+    checked_refusal,
+    finish,
+    run,
+    start,
+    titled,
+    wait_until,
+    write,
+)
 
 EPOCHS = 40
-OPTIONS = [*SMALL, f"--set=epochs={EPOCHS}", "--set=patience=0", "--checkpoint-seconds=0", "--cpus-per-worker=1"]
+OPTIONS = [
+    *SMALL,
+    f"--set=epochs={EPOCHS}",
+    "--set=patience=0",
+    "--checkpoint-seconds=0",
+    "--cpus-per-worker=1",
+]
 TWO_WORKERS, THREE_TRIALS = (*OPTIONS, "--workers=2", "--set=batch_size=40"), (*OPTIONS, "--set=dim=6,7,8")
 
 
@@ -29,7 +46,9 @@ def site(log):
 
 
 def submitted(site, *arguments):
-    return start(*arguments, "--json", "--address", site.dashboard, env={"RAY_AUTH_TOKEN": site.secrets["ray"]})
+    return start(
+        *arguments, "--json", "--address", site.dashboard, env={"RAY_AUTH_TOKEN": site.secrets["ray"]}
+    )
 
 
 def refused(process):
@@ -43,7 +62,9 @@ def ray_job(site, name, **settings):
     spec = site.items["RayJob", name]["spec"]
     script = f"ray job submit --address {site.dashboard} -- {spec['entrypoint']} --json"
     env = site.head.env | site.env(spec["submitterPodTemplate"]) | settings
-    return subprocess.Popen(["bash", "-ce", script], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        ["bash", "-ce", script], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def result_of(job):
@@ -62,7 +83,10 @@ def undisturbed(site):
     job = ray_job(site, "kqn-tune", KQN_TUNE_OPTIONS=" ".join(TWO_WORKERS))
     wait_until(lambda: job.poll() is not None or [len(found) for found in train_workers(site)] == [1, 1], 200)
     assert job.poll() is None, job.stdout.read()
-    return {TWO_WORKERS: result_of(job), THREE_TRIALS: finish(submitted(site, "tune", "s3://kqn-dist/log", *THREE_TRIALS))}
+    return {
+        TWO_WORKERS: result_of(job),
+        THREE_TRIALS: finish(submitted(site, "tune", "s3://kqn-dist/log", *THREE_TRIALS)),
+    }
 
 
 def model_of(site, result):
@@ -73,7 +97,9 @@ def model_of(site, result):
 
 def test_tune_score_nightly_and_report(site, undisturbed, log):
     def mastery():
-        return pl.concat(pl.read_parquet(io.BytesIO(site.get(key))) for key in site.keys("results/scores/mastery/"))
+        return pl.concat(
+            pl.read_parquet(io.BytesIO(site.get(key))) for key in site.keys("results/scores/mastery/")
+        )
 
     model = model_of(site, undisturbed[TWO_WORKERS])
     assert result_of(ray_job(site, "kqn-score"))["model"] == "models:/kqn/1"
@@ -88,22 +114,32 @@ def test_tune_score_nightly_and_report(site, undisturbed, log):
 
     report = result_of(ray_job(site, "kqn-report"))
     assert b"Skill report" in site.get("results/report/report.html")
-    assert any(key.endswith(f"{report['run_id']}/artifacts/report/report.html") for key in site.keys("mlflow/"))
+    assert any(
+        key.endswith(f"{report['run_id']}/artifacts/report/report.html") for key in site.keys("mlflow/")
+    )
 
 
 def test_ray_and_mlflow_refuse_without_credentials(site):
-    assert answers(f"{site.dashboard}/api/jobs/") == answers(f"{site.mlflow_uri}/api/2.0/mlflow/experiments/search") == 401
+    assert (
+        answers(f"{site.dashboard}/api/jobs/")
+        == answers(f"{site.mlflow_uri}/api/2.0/mlflow/experiments/search")
+        == 401
+    )
     for env in ({}, {"RAY_AUTH_TOKEN": "not the token"}):
         assert "RAY_AUTH_TOKEN" in refused(start("job", "status", "x", "--address", site.dashboard, env=env))
     uri = site.mlflow_uri.replace("//", "//admin:wrong-password@")
-    message = refused(start("evaluate", "x.csv", "--model=models:/kqn@champion", env={"MLFLOW_TRACKING_URI": uri}))
+    message = refused(
+        start("evaluate", "x.csv", "--model=models:/kqn@champion", env={"MLFLOW_TRACKING_URI": uri})
+    )
     assert "MLFLOW_TRACKING_PASSWORD" in message
     assert "wrong-password" not in message
 
 
 def test_local_files_travel_and_jobs_can_be_looked_after(site, log):
     def job(*arguments):
-        return start("job", *arguments, "--address", site.dashboard, env={"RAY_AUTH_TOKEN": site.secrets["ray"]})
+        return start(
+            "job", *arguments, "--address", site.dashboard, env={"RAY_AUTH_TOKEN": site.secrets["ray"]}
+        )
 
     file = write("my log; $(x).csv", log.write_csv())
     name = finish(submitted(site, "prepare", file, "--out=s3://kqn-dist/prepared", "--detach"))["job"]
@@ -117,7 +153,9 @@ def test_local_files_travel_and_jobs_can_be_looked_after(site, log):
 
 def test_a_node_local_path_is_refused_before_any_work(site):
     assert "would be lost" in refused(submitted(site, "prepare", "s3://kqn-dist/log", "--out=here"))
-    assert "one node's own disk" in refused(submitted(site, "prepare", "s3://kqn-dist/log", "--out", site.own_disk / "out"))
+    assert "one node's own disk" in refused(
+        submitted(site, "prepare", "s3://kqn-dist/log", "--out", site.own_disk / "out")
+    )
     assert not list(site.own_disk.iterdir())
 
 
@@ -157,7 +195,10 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_changes_nothing(site, undisturbed, name):
     options, trial, inject = FAULTS[name]
-    arguments, trials = ["tune", "s3://kqn-dist/log", *options, f"--name={name}", "--resume"], f"home/searches/{name}/trials/"
+    arguments, trials = (
+        ["tune", "s3://kqn-dist/log", *options, f"--name={name}", "--resume"],
+        f"home/searches/{name}/trials/",
+    )
     job = submitted(site, *arguments)
     site.wait_for(trials, f"{trial}/checkpoint.safetensors")
     ended = {key: site.get(key) for key in site.keys(trials) if key.endswith("outcome.json")}
@@ -172,20 +213,41 @@ def test_a_fault_changes_nothing(site, undisturbed, name):
     assert model_of(site, result).saved.digest == model_of(site, expected).saved.digest
     assert ended == {key: site.get(key) for key in ended}  # with their timings, so none was repeated
     assert ended or trial == "001"
-    runs = [run for run in site.runs() if result["run_id"] in json.dumps([run["info"], run["data"]["tags"]])]
-    names = sorted(run["info"]["run_name"] for run in runs)
-    assert names == sorted([name, *(row["trial"] for row in result["leaderboard"]), result["leaderboard"][0]["trial"] + "-refit"])
-    assert {run["info"]["status"] for run in runs} == {"FINISHED"}
-    for child in (run["info"] for run in runs if run["info"]["run_name"][-1].isdigit() and run["info"]["run_name"] != name):
-        curve = site.ask_mlflow("metrics/get-history", params={"run_id": child["run_id"], "metric_key": "valid_auc", "max_results": 999})
+    related = [found["info"] for found in site.runs() if result["run_id"] in json.dumps(found)]
+    runs, searched = (
+        {info["run_name"]: info for info in related},
+        [row["trial"] for row in result["leaderboard"]],
+    )
+    assert (len(related), runs.keys()) == (len(searched) + 2, {name, *searched, f"{searched[0]}-refit"})
+    assert {info["status"] for info in related} == {"FINISHED"}
+    for child in map(runs.get, searched):
+        curve = site.ask_mlflow(
+            "metrics/get-history",
+            params={"run_id": child["run_id"], "metric_key": "valid_auc", "max_results": 999},
+        )
         assert sorted(int(point["step"]) for point in curve["metrics"]) == list(range(1, EPOCHS + 1))
-    assert len(site.ask_mlflow("model-versions/search", params={"filter": f"run_id='{result['run_id']}'"})["model_versions"]) == 1
+    assert (
+        len(
+            site.ask_mlflow("model-versions/search", params={"filter": f"run_id='{result['run_id']}'"})[
+                "model_versions"
+            ]
+        )
+        == 1
+    )
 
 
 def test_no_credential_is_written_down(site, undisturbed):
-    jobs = requests.get(f"{site.dashboard}/api/jobs/", headers={"Authorization": f"Bearer {site.secrets['ray']}"})
+    jobs = requests.get(
+        f"{site.dashboard}/api/jobs/", headers={"Authorization": f"Bearer {site.secrets['ray']}"}
+    )
     texts = [jobs.content, json.dumps(site.runs()).encode(), *(site.get(key) for key in site.keys(""))]
-    logs = [path for pattern in ("ray/session_latest/logs/*.*", "*/service.log") for path in site.folder.glob(pattern)]
+    logs = [
+        path
+        for pattern in ("ray/session_latest/logs/*.*", "*/service.log")
+        for path in site.folder.glob(pattern)
+    ]
     assert any("job-driver" in path.name for path in logs)
     texts += [path.read_bytes() for path in logs if path.is_file()]
-    assert [name for name, secret in site.secrets.items() if any(secret.encode() in text for text in texts)] == []
+    assert [
+        name for name, secret in site.secrets.items() if any(secret.encode() in text for text in texts)
+    ] == []

@@ -23,21 +23,43 @@ def kubectl(assets, tmp_path_factory):
     subprocess.run([program("openssl"), "genrsa", "-out", folder / "sa.key"], check=True)
 
     def kubectl(*arguments, stdin=""):
-        server = [f"--server=https://127.0.0.1:{secure}", "--token=test-token", "--insecure-skip-tls-verify", f"--cache-dir={folder}/cache"]
-        return subprocess.run([program("kubectl"), "--kubeconfig=/dev/null", *server, *arguments], input=stdin, capture_output=True, text=True)
+        server = [
+            f"--server=https://127.0.0.1:{secure}",
+            "--token=test-token",
+            "--insecure-skip-tls-verify",
+            f"--cache-dir={folder}/cache",
+        ]
+        return subprocess.run(
+            [program("kubectl"), "--kubeconfig=/dev/null", *server, *arguments],
+            input=stdin,
+            capture_output=True,
+            text=True,
+        )
 
-    etcd = [program("etcd"), f"--listen-client-urls={store}", f"--advertise-client-urls={store}", f"--listen-peer-urls=http://127.0.0.1:{peer}"]
-    server = f"""--etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={secure}
-        --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv --authorization-mode=RBAC
+    etcd = [
+        program("etcd"),
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls=http://127.0.0.1:{peer}",
+    ]
+    server = f"""--etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+        --secure-port={secure} --authorization-mode=RBAC
+        --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv
         --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=sa.key
         --service-account-signing-key-file=sa.key --service-cluster-ip-range=10.96.0.0/24
         --disable-admission-plugins=ServiceAccount"""
     with (
         Service(etcd, folder / "etcd", ready=lambda: answers(f"{store}/health") == 200),
-        Service([program("kube-apiserver"), *server.split()], folder, ready=lambda: kubectl("get", "--raw=/readyz").stdout == "ok"),
+        Service(
+            [program("kube-apiserver"), *server.split()],
+            folder,
+            ready=lambda: kubectl("get", "--raw=/readyz").stdout == "ok",
+        ),
     ):
         for definition in (assets / "kuberay").glob("*.yaml.gz"):
-            kubectl("apply", "--server-side", "-f-", stdin=gzip.decompress(definition.read_bytes()).decode()).check_returncode()
+            kubectl(
+                "apply", "--server-side", "-f-", stdin=gzip.decompress(definition.read_bytes()).decode()
+            ).check_returncode()
         wait_until(lambda: kubectl("wait", "--for=condition=Established", "crd", "--all").returncode == 0)
         yield kubectl
 
@@ -49,15 +71,27 @@ def test_overlay_applies_and_its_pods_are_restricted(kubectl, overlay):
     assert len(applied.stdout.splitlines()) == len(rendered(overlay))
 
     def create(*specs):
-        pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"p{i}"}, "spec": s} for i, s in enumerate(specs)]
-        return kubectl("create", "-n=kqn-dist", "--dry-run=server", "-f-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}))
+        pods = [
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"p{i}"}, "spec": s}
+            for i, s in enumerate(specs)
+        ]
+        return kubectl(
+            "create",
+            "-n=kqn-dist",
+            "--dry-run=server",
+            "-f-",
+            stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}),
+        )
 
     specs = list(pod_specs(rendered(overlay)))
     # A StatefulSet's pods get a volume for each claim template.
     claim = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
     created = create(*(spec | {"volumes": [*spec.get("volumes", []), claim]} for spec in specs))
     assert (created.returncode, created.stderr, len(created.stdout.splitlines())) == (0, "", len(specs))
-    assert "violates PodSecurity" in create(specs[0] | {"securityContext": {}, "volumes": [*specs[0].get("volumes", []), claim]}).stderr
+    assert (
+        "violates PodSecurity"
+        in create(specs[0] | {"securityContext": {}, "volumes": [*specs[0].get("volumes", []), claim]}).stderr
+    )
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
@@ -73,25 +107,54 @@ def test_what_the_api_server_does_not_check(overlay):
         assert kind != "RayJob" or item["spec"]["rayClusterSpec"] == cluster
     for spec in pod_specs(items):
         for container in spec["containers"]:
-            assert {"cpu", "memory"} <= container["resources"]["requests"].keys() & container["resources"]["limits"].keys()
-            assert spec.get("restartPolicy") == "Never" or {"readinessProbe", "livenessProbe"} <= container.keys()
-            assert all("value" not in e for e in container.get("env", []) if re.search("PASSWORD|TOKEN|SECRET", e["name"]))
+            assert {"cpu", "memory"} <= container["resources"]["requests"].keys() & container["resources"][
+                "limits"
+            ].keys()
+            assert (
+                spec.get("restartPolicy") == "Never"
+                or {"readinessProbe", "livenessProbe"} <= container.keys()
+            )
+            assert all(
+                "value" not in e
+                for e in container.get("env", [])
+                if re.search("PASSWORD|TOKEN|SECRET", e["name"])
+            )
 
 
 def test_pins_are_the_one_source_of_versions():
-    pins = dict(re.findall(r"^([\w.-]+)==(\S+)$", (ROOT / "constraints.txt").read_text().lower(), re.MULTILINE))
-    assert re.findall(r'rayVersion: "(.*?)"', "".join(path.read_text() for path in ROOT.glob("k8s/**/*.yaml"))) == [pins["ray"]]
+    pins = dict(
+        re.findall(r"^([\w.-]+)==(\S+)$", (ROOT / "constraints.txt").read_text().lower(), re.MULTILINE)
+    )
+    assert re.findall(
+        r'rayVersion: "(.*?)"', "".join(path.read_text() for path in ROOT.glob("k8s/**/*.yaml"))
+    ) == [pins["ray"]]
     for text in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
         assert pins[Requirement(text).name] in Requirement(text).specifier
 
 
 def test_compose_file_validates_and_has_no_default_secret():
-    command = [program("docker-compose"), "--env-file=/dev/null", "-f", ROOT / "deploy/compose.yaml", "config", "--format=json"]
-    secrets = dict.fromkeys(["POSTGRES_PASSWORD", "MLFLOW_PASSWORD", "MLFLOW_SESSION_KEY", "RAY_AUTH_TOKEN"], "secret")
+    command = [
+        program("docker-compose"),
+        "--env-file=/dev/null",
+        "-f",
+        ROOT / "deploy/compose.yaml",
+        "config",
+        "--format=json",
+    ]
+    secrets = dict.fromkeys(
+        ["POSTGRES_PASSWORD", "MLFLOW_PASSWORD", "MLFLOW_SESSION_KEY", "RAY_AUTH_TOKEN"], "secret"
+    )
     services = json.loads(subprocess.check_output(command, env=os.environ | secrets))["services"]
-    assert [port["host_ip"] for service in services.values() for port in service.get("ports", [])] == ["127.0.0.1"] * 2
+    assert [port["host_ip"] for service in services.values() for port in service.get("ports", [])] == [
+        "127.0.0.1"
+    ] * 2
     for name in secrets:
-        assert name in subprocess.run(command, env=os.environ | secrets | {name: ""}, capture_output=True, text=True).stderr
+        assert (
+            name
+            in subprocess.run(
+                command, env=os.environ | secrets | {name: ""}, capture_output=True, text=True
+            ).stderr
+        )
 
 
 def test_the_installed_package_runs_the_main_job(log_file):
@@ -100,12 +163,24 @@ def test_the_installed_package_runs_the_main_job(log_file):
     install = Path(os.environ["KQN_TEST_INSTALL"])
 
     def kqn(*arguments, **env):
-        return json.loads(subprocess.check_output([install / "venv/bin/kqn-dist", *arguments, "--json"], env=os.environ | env))
+        return json.loads(
+            subprocess.check_output(
+                [install / "venv/bin/kqn-dist", *arguments, "--json"], env=os.environ | env
+            )
+        )
 
     def files(package):
-        return {path.relative_to(package): path.read_bytes() for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts}
+        return {
+            path.relative_to(package): path.read_bytes()
+            for path in package.rglob("*")
+            if path.is_file() and "__pycache__" not in path.parts
+        }
 
-    assert files(install / "from-git/kqn_dist") == files(next(install.glob("venv/lib/*/site-packages/kqn_dist"))) == files(install / "source/kqn_dist")
+    assert (
+        files(install / "from-git/kqn_dist")
+        == files(next(install.glob("venv/lib/*/site-packages/kqn_dist")))
+        == files(install / "source/kqn_dist")
+    )
     assert kqn("tune", log_file, *SMALL, "--set=epochs=2")["registered"]["champion"]
     assert kqn("score", log_file, "--model=models:/kqn@champion", "--out=scores")["students"] == 300
     assert len(kqn("report", "--model=models:/kqn@champion", "--out=report")["clusters"]) == 12

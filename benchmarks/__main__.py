@@ -1,0 +1,40 @@
+"""Time kqn-dist beside its rivals, and print the tables of docs/benchmarks.md."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks import commands, population, preparing, searching, speed
+from benchmarks.measuring import Bench
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(speed.kernels, speed.pykt, speed.threads, speed.portability, speed.python),
+        *(commands.commands, commands.reports, preparing.prepare, preparing.extremes, population.population),
+        *(searching.workers, searching.grid, searching.race),
+    )
+}
+
+
+def main(
+    data: Annotated[Path, typer.Argument(help="The data folder of the DKVMN repository.", exists=True)],
+    suites: Annotated[list[str] | None, typer.Argument(help=f"Some of: {', '.join(SUITES)}.")] = None,
+    work: Annotated[Path, typer.Option(help="Where large inputs are kept: about 10 GB.")] = Path(
+        "benchmark-runs"
+    ),
+) -> None:
+    if unknown := set(suites or ()) - SUITES.keys():
+        raise typer.BadParameter(f"There is no suite {unknown.pop()}.")
+    work.mkdir(parents=True, exist_ok=True)
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    with tempfile.TemporaryDirectory(dir=work) as home:
+        os.environ["KQN_DIST_HOME"] = home
+        for name in suites or SUITES:
+            SUITES[name](Bench(data.absolute(), work.absolute()))
+
+
+typer.run(main)

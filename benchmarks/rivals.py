@@ -1,0 +1,109 @@
+"""What kqn-dist is timed against."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits, normalize
+from torch.nn.utils.rnn import pad_sequence
+
+from kqn_dist.model.batch import Histories
+
+BATCH = 128
+Padded = tuple[Tensor, Tensor]  # tokens, and which of the steps after the first are targets
+
+
+def padded(sequences: Sequence[Tensor], width: int = 2) -> Padded:
+    tokens = pad_sequence([*sequences, torch.zeros(width, dtype=torch.long)], batch_first=True)[:-1]
+    return tokens, torch.arange(1, tokens.shape[1]) < torch.tensor([len(s) for s in sequences])[:, None]
+
+
+def sequences_of(histories: Histories) -> list[Tensor]:
+    return list(torch.tensor(histories.tokens).long().split(histories.lengths.tolist()))
+
+
+def buckets(histories: Histories) -> list[Padded]:
+    """Students sorted by length, so that there is little padding."""
+    ordered = sorted(sequences_of(histories), key=len)
+    return [padded(ordered[first : first + BATCH]) for first in range(0, len(ordered), BATCH)]
+
+
+class Stock(nn.Module):
+    """The fastest plain PyTorch that we found: a 32-wide embedding into nn.LSTM or nn.GRU, padded
+    length buckets, the skill encoder once a step, and fused Adam."""
+
+    def __init__(self, skills: int, rnn: str, size: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(2 * skills, 32)
+        self.rnn = {"lstm": nn.LSTM, "gru": nn.GRU}[rnn](32, size, batch_first=True)
+        self.knowledge = nn.Sequential(nn.Dropout(0.4), nn.Linear(size, size))
+        self.skill_rows = nn.Parameter(torch.randn(skills, size))
+        self.skill_output = nn.Sequential(nn.ReLU(), nn.Linear(size, size), nn.ReLU())
+        self.optimiser = torch.optim.Adam(self.parameters(), fused=True)
+
+    def vectors(self) -> Tensor:
+        return normalize(self.skill_output(self.skill_rows))
+
+    def forward(self, tokens: Tensor, vectors: Tensor) -> Tensor:
+        states = self.knowledge(self.rnn(self.embedding(tokens[:, :-1]))[0])
+        return (states * nn.functional.embedding(tokens[:, 1:] >> 1, vectors)).sum(2)
+
+    def train_epoch(self, batches: Sequence[Padded]) -> None:
+        self.train()
+        for tokens, scored in batches:
+            self.optimiser.zero_grad()
+            losses = binary_cross_entropy_with_logits(
+                self(tokens, self.vectors()), (tokens[:, 1:] & 1).float(), scored.float(), reduction="sum"
+            )
+            (losses / scored.sum().clamp(min=1)).backward()
+            self.optimiser.step()
+
+    @torch.inference_mode()
+    def score(self, batches: Sequence[Padded]) -> list[Tensor]:
+        vectors = self.eval().vectors()
+        return [self(tokens, vectors).sigmoid() for tokens, _ in batches]
+
+
+class Pykt:
+    """pyKT's own KQN class, on shuffled 200-step windows as pyKT feeds it."""
+
+    def __init__(
+        self, histories: Histories, skills: int, rnn: str, size: int, mlp: int = 0, dim: int = 0
+    ) -> None:
+        self.model = _pykt_class()(skills, dim or size, size, mlp or size, 0.4, rnn_type=rnn)
+        self.optimiser = torch.optim.Adam(self.model.parameters())
+        windows = [window for sequence in sequences_of(histories) for window in sequence.split(200)]
+        windows = [windows[i] for i in np.random.default_rng(0).permutation(len(windows))]
+        self.batches = [
+            padded(windows[first : first + BATCH], 200) for first in range(0, len(windows), BATCH)
+        ]
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens[:, :-1] >> 1, tokens[:, :-1] & 1, tokens[:, 1:] >> 1)
+
+    def train_epoch(self, batches: Sequence[Padded]) -> None:
+        self.model.train()
+        for tokens, scored in batches:
+            self.optimiser.zero_grad()
+            binary_cross_entropy(self.forward(tokens)[scored], (tokens[:, 1:] & 1).float()[scored]).backward()
+            self.optimiser.step()
+
+    @torch.no_grad()
+    def score(self, batches: Sequence[Padded]) -> list[Tensor]:
+        self.model.eval()
+        return [self.forward(tokens) for tokens, _ in batches]
+
+
+def _pykt_class() -> Callable[..., Any]:
+    """Only that one file is loaded: importing the package needs all of pyKT's dependencies."""
+    package = importlib.util.find_spec("pykt")
+    if package is None:
+        raise SystemExit("pyKT is missing: pip install --no-deps -r benchmarks/requirements.txt")
+    spec = importlib.util.spec_from_file_location("pykt_kqn", Path(package.origin).parent / "models/kqn.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.KQN
