@@ -232,3 +232,8 @@ def test_files_as_people_save_them(rows, style, encoding, words, spelling, case,
         [pad + cell + pad for cell in row] for row in [map(case, HEADER.strip().split(",")), *cells]
     )
     assert attempts(write("log.csv", title + text.getvalue(), encoding)) == expected
+
+
+def test_spellings_that_look_the_same_are_one_skill():
+    rows = "s,é b,1,1\ns,e\u0301 b,0,2\ns,é\u00a0b,1,3\ns,x\u00a0y,1,4\nTotal,,3,\n"
+    assert attempts(write("log.csv", HEADER + rows)) == {"s": "é b:1 é b:0 é b:1 x\u00a0y:1"}

@@ -96,10 +96,11 @@ def trace_figure(trace: Trace, needs_fonts: bool) -> Figure:
         axes.scatter(
             step[chosen] + 1,
             row[chosen] + shift,
-            22 if annotated else 9,
+            34 if annotated else 14,
             "black",
             marker=marker,
-            linewidths=0,
+            linewidths=0.4,
+            edgecolors="white",
             label=name,
             rasterized=steps > 5000,
         )

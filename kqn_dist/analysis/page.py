@@ -106,7 +106,11 @@ def _branches(study: Study, order: Any) -> dict[str, str]:
     nodes = [(1.0, row + 0.5, int(label)) for row, label in zip(np.argsort(order), study.labels, strict=True)]
     paths: dict[str, list[str]] = {}
     for left, right, height, _ in study.merges:
-        (x1, y1, first), (x2, y2, second), x = nodes[int(left)], nodes[int(right)], 1 - height / tallest
+        (x1, y1, first), (x2, y2, second), x = (
+            nodes[int(left)],
+            nodes[int(right)],
+            1 - (height / tallest) ** 0.5,
+        )
         cluster = first if first == second else 0
         nodes.append((x, (y1 + y2) / 2, cluster))
         paths.setdefault(colour(cluster) if cluster else "#777", []).append(

@@ -38,7 +38,7 @@ def tables(study: Study) -> dict[str, pl.DataFrame]:
     )
 
     vectors, influence = main.points("cosine"), main.points("influence")
-    nearest = distances.neighbours(main.points(study.choices.distance), NEIGHBOURS)
+    nearest = distances.neighbours(vectors, NEIGHBOURS)
     own, other = np.repeat(np.arange(len(usable)), nearest.shape[1]), nearest.ravel()
     cosine = np.maximum(1 - (vectors[own] * vectors[other]).sum(1), 0)
     found = {

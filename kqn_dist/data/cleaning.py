@@ -19,7 +19,6 @@ from kqn_dist.errors import InputError
 NO_ANSWER = "no answer"
 ABOVE_ONE = "score above 1"
 _ANSWER_FAULTS = {
-    cells.BLANK: NO_ANSWER,
     cells.PARTIAL: "partial credit",
     cells.ABOVE_ONE: ABOVE_ONE,
     cells.UNREADABLE: "unreadable answer",
@@ -108,9 +107,10 @@ class _Cleaner:
         self._drop("no student", nameless)
         if self.items is not None:
             self._drop("item not in --item-skills", known["skills"].is_null().to_numpy()[codes])
+        self._drop(NO_ANSWER, answers == cells.BLANK)
+        self._drop("no skill", (counts == 0)[codes])
         for fault, reason in _ANSWER_FAULTS.items():
             self._drop(reason, answers == fault)
-        self._drop("no skill", (counts == 0)[codes])
 
         columns |= {"skill": codes, "correct": answers == cells.RIGHT}
         columns |= {role: table[role] for role in ("order", "name") if role in self.roles}

@@ -238,11 +238,11 @@ class File:
 
     def _record(self, line: str, number: int) -> dict[str, Any]:
         try:
-            record = json.loads(line.strip() or "{}")
+            record = json.loads(line.strip() or "{}", parse_constant=int)  # JSON has no NaN
         except ValueError:
             record = None
         if not isinstance(record, dict):
-            raise InputError(f"{self.name}, line {number}: not one whole JSON record.")
+            raise InputError(f"{self.name}, line {number}: not one whole, valid JSON record.")
         return record
 
 

@@ -1,7 +1,8 @@
 """A prepared log: its summary, its vocabulary and its shards."""
 
 import json
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from kqn_dist.data.attempts import Evidence
 from kqn_dist.data.shards import Shard
+from kqn_dist.data.sources import natural
 from kqn_dist.errors import InputError
 from kqn_dist.model.batch import Histories
 from kqn_dist.publishing import Format
@@ -54,8 +56,19 @@ class Skills:
 
 def codes_in(skills: Sequence[str], vocabulary: Sequence[str]) -> NDArray[np.int32]:
     """The place of each skill in `vocabulary`, or -1."""
-    places = {skill: place for place, skill in enumerate(vocabulary)}
-    return np.array([places.get(skill, -1) for skill in skills], np.int32)
+    places = {as_seen(skill): place for place, skill in enumerate(vocabulary)}
+    return np.array([places.get(as_seen(skill), -1) for skill in skills], np.int32)
+
+
+def vocabulary_of(skills: Iterable[str]) -> list[str]:
+    """Each skill once, in natural order. Of spellings that look the same, the plainest stands for all."""
+    plainest_last = sorted(set(skills), key=lambda skill: (skill == as_seen(skill), skill))
+    return sorted({as_seen(skill): skill for skill in plainest_last}.values(), key=natural)
+
+
+def as_seen(skill: str) -> str:
+    """Without what a reader cannot see: no-break spaces, and how an accent is encoded."""
+    return skill if skill.isascii() else unicodedata.normalize("NFC", skill.replace("\u00a0", " "))
 
 
 @dataclass(frozen=True, eq=False)

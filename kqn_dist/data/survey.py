@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from kqn_dist.data import attempts, cells, lookups
 from kqn_dist.data.attempts import Evidence
 from kqn_dist.data.cleaning import ABOVE_ONE, NO_ANSWER, Drop, Findings, add_drops
-from kqn_dist.data.dataset import Skills
+from kqn_dist.data.dataset import Skills, as_seen, vocabulary_of
 from kqn_dist.data.options import ReadOptions
 from kqn_dist.data.shards import Shard
-from kqn_dist.data.sources import natural
 from kqn_dist.data.times import Clock
 from kqn_dist.errors import InputError
 
@@ -83,7 +82,7 @@ class Survey:
                     f"The inputs differ in layout: {first.origin} is {_describe(first)}, "
                     f"but {other.origin} is {_describe(other)}."
                 )
-        skills = sorted({skill for chunk in chunks for skill in chunk.skills}, key=natural)
+        skills = vocabulary_of(skill for chunk in chunks for skill in chunk.skills)
         check_skill_count(len(skills), first)
         names = {skill: name for chunk in reversed(chunks) for skill, name in chunk.names.items()}
         clock = sum((chunk.clock for chunk in chunks), Clock())
@@ -101,8 +100,10 @@ class Survey:
             shows_seconds=clock.shows_seconds,
             is_clock=clock.off_the_minute and (bool(clock.time) or clock.low >= _EPOCH_SIZED),
         )
-        places = {skill: place for place, skill in enumerate(skills)}
-        recodings = [np.array([places[skill] for skill in chunk.skills], np.int32) for chunk in chunks]
+        places = {as_seen(skill): place for place, skill in enumerate(skills)}
+        recodings = [
+            np.array([places[as_seen(skill)] for skill in chunk.skills], np.int32) for chunk in chunks
+        ]
         return cls(findings, recodings, clock.uses_second_reading(), evidence)
 
     def build(self, pieces: Sequence[tuple[int, Any]]) -> tuple[Shard, Built]:

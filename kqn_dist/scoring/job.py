@@ -13,10 +13,9 @@ import xxhash
 
 from kqn_dist.data import shards
 from kqn_dist.data.attempts import Evidence
-from kqn_dist.data.dataset import Dataset, checksum, codes_in
+from kqn_dist.data.dataset import Dataset, checksum, codes_in, vocabulary_of
 from kqn_dist.data.preparing import write_shard
 from kqn_dist.data.shards import Shard, part_name
-from kqn_dist.data.sources import natural
 from kqn_dist.errors import InputError
 from kqn_dist.model.batch import Ints, offsets_of, ranges
 from kqn_dist.model.saved import SavedModel
@@ -81,7 +80,7 @@ class Job:
     @cached_property
     def vocabulary(self) -> list[str]:
         """Histories keep skills that this model lacks: the next model may know them."""
-        return sorted({*self.dataset.skills.ids, *(self.earlier.skills if self.earlier else ())}, key=natural)
+        return vocabulary_of([*self.dataset.skills.ids, *(self.earlier.skills if self.earlier else ())])
 
     @cached_property
     def evidence(self) -> Evidence:

@@ -33,7 +33,9 @@ class Material:
         used = [
             skill for skill, count in zip(dataset.skills.ids, dataset.skills.responses, strict=True) if count
         ]
-        return cls(dataset, list(dict.fromkeys([*(init.skill_ids if init else ()), *used])), init)
+        known = init.skill_ids if init else []
+        new = [skill for skill, code in zip(used, codes_in(used, known), strict=True) if code < 0]
+        return cls(dataset, [*known, *new], init)
 
     @property
     def everyone(self) -> Corpus:
