@@ -17,6 +17,8 @@ from kqn_dist.settings import Settings
 from kqn_dist.storage import Location
 from kqn_dist.training import evaluation
 from kqn_dist.training.corpus import Corpus
+from kqn_dist.training.learner import Learner
+from kqn_dist.training.loop import Trainer
 from kqn_dist.training.trials import Outcome, Trial
 from kqn_dist.workflows.conclusions import baselines, conclude
 from kqn_dist.workflows.material import Material
@@ -81,6 +83,13 @@ class Run:
             students = self._relabelled(test.corpus(material.skills))
             file.write_json(evaluation.summarise(evaluation.predict(refit.network().weights(), students)))
         return file.read_json()
+
+    def epoch_seconds(self) -> float:
+        """Timed afresh on one core: the recorded times are those of a machine that ran other work."""
+        torch.set_num_threads(1)
+        trial = self._trial(self.split.read()[0])
+        trainer = Trainer(trial.settings, Learner.new(trial.settings, trial.skills), trial.train, trial.valid)
+        return min(trainer.run_epoch().seconds for _ in range(2))
 
     def model(self) -> SavedModel:
         return SavedModel.load(self.folder / "model")

@@ -15,6 +15,7 @@ from benchmarks.paper_runs import Run, Split
 from kqn_dist.analysis import clustering, distances
 from kqn_dist.analysis.study import Choices, Subject, mean_distances
 from kqn_dist.data.lookups import true_clusters
+from kqn_dist.settings import Settings
 
 Runs = dict[str, list[Run]]  # by data set
 PAPER, DEFAULT = "KQN, paper recipe", "KQN, default recipe"
@@ -66,18 +67,17 @@ def mean_ari(runs: Sequence[Run], distance: str, linkage: str) -> str:
     return f"{np.mean(scores):.3f}"
 
 
-def time_to_match(paper: Run, default: Run) -> tuple[float, float | None]:
-    """Seconds in which each recipe reaches the paper recipe's best validation AUC, if it does."""
-    goal = paper.validate().best.valid_auc
-
-    def seconds(run: Run) -> float | None:
-        curve = run.validate().curve
-        elapsed = np.cumsum([epoch.seconds for epoch in curve])
-        return next(
-            (float(t) for epoch, t in zip(curve, elapsed, strict=True) if epoch.valid_auc >= goal), None
-        )
-
-    return seconds(paper), seconds(default)
+def time_to_match(versions: list[Split], size: int) -> str:
+    """The default recipe's time to the paper recipe's best validation AUC, over that recipe's time."""
+    paper, default = (
+        Run(versions[0], Settings.of({"recipe": recipe, "rnn_hidden": size}))
+        for recipe in ("paper", "default")
+    )
+    goal, curve = paper.validate().best, default.validate().curve
+    reached = next((epoch.epoch for epoch in curve if epoch.valid_auc >= goal.valid_auc), None)
+    if reached is None:
+        return f"not reached ({100 * (default.validate().best.valid_auc - goal.valid_auc):+.2f})"
+    return f"{reached * default.epoch_seconds() / (goal.epoch * paper.epoch_seconds()):.2f}"
 
 
 def render(
@@ -117,22 +117,12 @@ def _accuracy(sets: dict[str, list[Split]], finals: dict[str, Runs]) -> Iterator
     ]
     yield markdown("The all-skills scores on test students, %", header, table)
 
-    def race(paper: list[Run], default: list[Run]) -> str:
-        times = [time_to_match(*pair) for pair in zip(paper, default, strict=True)]
-        shares = [np.inf if ours is None else ours / theirs for theirs, ours in times]
-        return (
-            f"{np.median(shares):.2f}" if np.isfinite(np.median(shares)) else "not reached"
-        ) + f" ({np.isfinite(shares).sum()} of {len(shares)} reach it)"
-
     table = rows(
         both, lambda runs: f"{runs[0].settings.rnn.upper()} {runs[0].settings.rnn_hidden}", "Chosen point: "
     )
-    table.append(
-        [
-            "Time to the paper recipe's best validation AUC: default over paper (median)",
-            *map(race, finals[PAPER].values(), finals[DEFAULT].values()),
-        ]
-    )
+    for size in (64, 128):
+        name = f"Time to the paper recipe's best validation AUC, default over paper (GRU {size})"
+        table.append([name, *(time_to_match(versions, size) for versions in sets.values())])
     yield markdown("Training", header, table)
 
 

@@ -58,6 +58,10 @@ class Location:
             )
         return cls(f"{scheme}://{bucket}", rest.rstrip("/"))
 
+    def __setstate__(self, state: dict[str, str]) -> None:
+        vars(self).update(state)
+        _answered.add(self.root)  # it answered the driver, so a worker that finds it down should wait
+
     def __truediv__(self, name: str) -> "Location":
         return Location(self.root, f"{self.path.rstrip('/')}/{name}")
 

@@ -59,7 +59,9 @@ def finish(process, timeout=400):
     finally:
         process.terminate()
     log = stderr.rpartition("The full log is in ")[2].strip()
-    assert process.returncode == 0, stderr + (Path(log).read_text()[-6000:] if os.path.isfile(log) else "")
+    assert process.returncode == 0, (
+        stdout + stderr + (Path(log).read_text()[-6000:] if os.path.isfile(log) else "")
+    )
     return json.loads(stdout)
 
 

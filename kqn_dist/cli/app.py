@@ -112,7 +112,7 @@ def tune(
         promote,
         checkpoint_seconds,
     )
-    return tuning.tune(request, context) | {"inputs": test or inputs or ["INPUT"]}
+    return tuning.tune(request, context) | {"inputs": test or inputs or []}
 
 
 @app.command()

@@ -108,7 +108,10 @@ def tune(result: Result) -> None:
     standing = "the champion" if entry["champion"] else "the champion stays (--promote replaces it)"
     _say(f"Registered as {entry['name']} version {entry['version']}: {standing}. Run {result['run_id']}")
     uri = f"models:/{entry['name']}" + ("@champion" if entry["champion"] else f"/{entry['version']}")
-    _next("score", *result["inputs"], "--model", uri, "--out", "scores")
+    if result["inputs"]:
+        _next("score", *result["inputs"], "--model", uri, "--out", "scores")
+    else:
+        _next("report", "--model", uri, "--out", "report")
 
 
 def score(result: Result) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import tempfile
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
@@ -23,7 +24,6 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from kqn_dist.cluster.resources import Placement
 from kqn_dist.errors import KqnError
-from kqn_dist.storage import Location
 from kqn_dist.training.loop import Epoch, best_epoch
 from kqn_dist.training.team import Team
 from kqn_dist.training.trials import Outcome, Trial
@@ -32,14 +32,21 @@ RESTARTS = 5
 Listener = Callable[[Trial, Outcome], None]
 
 
-def run_trials(trials: Sequence[Trial], placement: Placement, scratch: Location, listen: Listener) -> None:
+def run_trials(trials: Sequence[Trial], placement: Placement, listen: Listener) -> None:
     """Run every trial to its end. Those with `rungs` compete under ASHA."""
+    # Trials keep their own checkpoints, so Ray's storage need be neither shared nor lasting.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        _run_under_tune(trials, placement, scratch, listen)
+
+
+def _run_under_tune(trials: Sequence[Trial], placement: Placement, scratch: str, listen: Listener) -> None:
     references = [ray.put(trial) for trial in trials]
 
     def train(config: dict[str, Any]) -> None:
         trial = ray.get(references[config["trial"]])
         if placement.workers > 1:
-            _run_under_train(trial, placement, scratch)
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as own_scratch:
+                _run_under_train(trial, placement, own_scratch)
         else:
             torch.set_num_threads(placement.cpus)
             trial.run(Team("cuda" if placement.gpus else "cpu"), lambda curve: tune.report(_message(curve)))
@@ -56,8 +63,7 @@ def run_trials(trials: Sequence[Trial], placement: Placement, scratch: Location,
         ),
         run_config=tune.RunConfig(
             name=uuid.uuid4().hex,
-            storage_path=scratch.path,
-            storage_filesystem=scratch.filesystem,
+            storage_path=scratch,
             failure_config=tune.FailureConfig(max_failures=RESTARTS),
             callbacks=[_Relay(trials, listen)],
             verbose=0,
@@ -114,7 +120,7 @@ class _AskingASHA(ASHAScheduler):
         return TrialScheduler.CONTINUE
 
 
-def _run_under_train(trial: Trial, placement: Placement, scratch: Location) -> None:
+def _run_under_train(trial: Trial, placement: Placement, scratch: str) -> None:
     def work() -> None:
         torch.set_num_threads(placement.cpus)
         trial.run(Team(get_device(), distributed=True), lambda curve: ray.train.report(_message(curve)))
@@ -133,8 +139,7 @@ def _run_under_train(trial: Trial, placement: Placement, scratch: Location) -> N
         ),
         run_config=RunConfig(
             name=uuid.uuid4().hex,  # a name that was used before would resume that run
-            storage_path=scratch.path,
-            storage_filesystem=scratch.filesystem,
+            storage_path=scratch,
             failure_config=FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS),
             callbacks=[TuneReportCallback()],
         ),

@@ -25,18 +25,24 @@ def is_list(column: Any) -> bool:
     return bool(pa.types.is_nested(column.type))
 
 
+def whole(column: Any) -> Any:
+    """A column as one array, without a copy if it is one."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def text(column: Any) -> Any:
     """Any column as trimmed text, with "" for nothing. Bytes that are not UTF-8 raise UnicodeError."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
+    column = whole(column)
     if pa.types.is_dictionary(column.type):
         return text(column.dictionary).take(column.indices).fill_null("")
     if is_list(column):
         column = pl.Series(column).cast(pl.List(pl.String)).list.join(LIST_SEPARATOR).to_arrow()
     elif pa.types.is_floating(column.type):  # pandas turns whole ids into floats beside a blank
         values = pl.Series(column).fill_nan(None)
-        whole = values.cast(pl.Int64, strict=False)
-        written = pl.when(whole == values).then(whole.cast(pl.String)).otherwise(values.cast(pl.String))
+        integer = values.cast(pl.Int64, strict=False)
+        written = pl.when(integer == values).then(integer.cast(pl.String)).otherwise(values.cast(pl.String))
         column = pl.select(written).to_series().to_arrow()
     try:
         column = column.cast(pa.string())
@@ -51,7 +57,12 @@ def text(column: Any) -> Any:
 
 def distinct(column: Any) -> tuple[NDArray[np.int32], Any]:
     """A column as codes into its values, which are `text` and may repeat once trimmed."""
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    column = whole(column)
+    if pa.types.is_binary(column.type) and len(column):
+        offsets, data = _buffers(column)
+        characters = data[offsets[0] : offsets[-1]]
+        if len(characters) == len(column) and characters.max() < 128 and not is_blank(column).any():
+            return characters.astype(np.int32), text(pa.array(map(chr, range(128))))  # such as 0 and 1
     if is_list(column) or pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
         column = text(column)
     encoded = column.dictionary_encode(null_encoding="encode")

@@ -89,7 +89,7 @@ class _Cleaner:
 
     def run(self) -> tuple[Any, Findings]:
         table, named = self.table, self.chunk.match.names
-        columns = {"source": table["source"], "line": table["line"]}
+        columns = {"source": table["source"], "line": table["line"].cast(pa.uint32())}
         columns |= {
             r: cells.text(table[r]) for r in ("student", "item", "attempt", "row_key") if r in self.roles
         }
@@ -184,23 +184,23 @@ class _Cleaner:
     def _order(self, rows: Any) -> tuple[Any, times.Clock]:
         if "order" not in self.roles:
             return rows, times.Clock()
-        options = self.options
+        options, column = self.options, cells.whole(rows["order"])
         # Where commas separate the columns, a point is the decimal mark unless the user says otherwise.
         decimal = options.decimal or (
-            "point" if self.chunk.delimiter == "," and not _has_comma(rows["order"]) else None
+            "point" if self.chunk.delimiter == "," and not _has_comma(column) else None
         )
         # An `order_id` that nobody asked to sort by may just as well be an opaque id.
         lenient = not options.order_col and self.layout.name == "generic" and self.chunk.match.counts_rows
         order, clock = times.parse(
-            rows["order"],
+            column,
             options.date_order or self.layout.date_order,
             decimal,
             lambda row: self.chunk.where(int(np.flatnonzero(self.keep)[row])),
             lenient and "id" in plain(self.chunk.match.names["order"]),
         )
         rows = rows.drop_columns(["order"])
-        for column in order:
-            rows = rows.append_column(column.name, column.to_arrow())
+        for series in order:
+            rows = rows.append_column(series.name, series.to_arrow())
         return rows, clock
 
     def _names(self, rows: Any, known: pl.DataFrame) -> dict[str, str]:
@@ -217,13 +217,8 @@ class _Cleaner:
 
 
 def _has_comma(column: Any) -> bool:
-    if not (
-        pa.types.is_binary(column.type)
-        or pa.types.is_string(column.type)
-        or pa.types.is_large_string(column.type)
-    ):
-        return False
-    return any(b"," in (piece.buffers()[2] or pa.py_buffer(b"")).to_pybytes() for piece in column.chunks)
+    """Whether the characters of a text column, which are its buffers from the third on, hold one."""
+    return any(b"," in characters.to_pybytes() for characters in column.buffers()[2:] if characters)
 
 
 def _one_skill_a_row(rows: Any, lists: pl.Series) -> tuple[Any, list[str]]:

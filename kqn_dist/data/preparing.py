@@ -233,9 +233,9 @@ def _scan(
     def spill(chunk: reader.Chunk) -> tuple[_Spill, Any]:
         rows, findings = clean(chunk, options, items)
         check_skill_count(len(findings.skills), findings)
-        hashes = cells.stable_hash(rows["student"].combine_chunks())
+        hashes = cells.stable_hash(cells.whole(rows["student"]))
         file = scratch / f"{uuid.uuid4().hex}.arrow"
-        file.write(_bucketed(rows, bucket_of(hashes)))
+        file.patiently(lambda: _write_buckets(file, rows, bucket_of(hashes)))
         return _Spill(findings, file, len(rows)), np.bincount(hashes.astype(np.uint16), minlength=2**16)
 
     for done, crowd in in_threads(spill, reader.read_files(sources, options)):
@@ -247,17 +247,13 @@ def _scan(
     return spills
 
 
-def _bucketed(rows: Any, buckets: Any) -> Any:
+def _write_buckets(file: Location, rows: Any, buckets: Any) -> None:
     """An Arrow file whose batch `b` holds the rows of bucket `b`, in their order."""
-    ordered = rows.combine_chunks().take(np.argsort(buckets, kind="stable"))
-    batch = pa.RecordBatch.from_arrays(
-        [column.combine_chunks() for column in ordered.columns], schema=ordered.schema
-    )
-    counts, sink = np.bincount(buckets, minlength=BUCKETS), pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, batch.schema) as writer:
+    batch = pa.record_batch([cells.whole(column) for column in rows.columns], schema=rows.schema)
+    batch, counts = batch.take(np.argsort(buckets, kind="stable")), np.bincount(buckets, minlength=BUCKETS)
+    with file.writer() as stream, pa.ipc.new_file(stream, batch.schema) as writer:
         for end, count in zip(np.cumsum(counts), counts, strict=True):
             writer.write_batch(batch.slice(end - count, count))
-    return sink.getvalue()
 
 
 def _write_shard(

@@ -74,12 +74,14 @@ class Shard:
 
     def files(self, index: int) -> dict[str, Any]:
         """The content of this shard's two Parquet files, by name."""
-        steps = dict.fromkeys({"order", "line"} & set(self.rows.columns), "DELTA_BINARY_PACKED")
+        rows = self.rows.to_arrow()
+        required = [field.with_nullable(bool(rows[field.name].null_count)) for field in rows.schema]
+        stepped = {"skill", "order", "line"} & set(rows.column_names)
         responses = parquet_bytes(
-            self.rows.to_arrow(),
-            compression="lz4",
-            use_dictionary=["skill", "source", "item"],
-            column_encoding=steps or None,
+            rows.cast(pa.schema(required)),
+            compression={name: "none" if name in stepped else "lz4" for name in rows.column_names},
+            use_dictionary=["item"],
+            column_encoding=dict.fromkeys(stepped, "DELTA_BINARY_PACKED"),
             write_statistics=False,
         )
         students = parquet_bytes(self.students.to_arrow(), compression="lz4", use_dictionary=False)

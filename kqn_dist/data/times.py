@@ -142,10 +142,14 @@ def parse(
         time=example(known) if is_time else "",
         low=low,
         high=high + (fractions and first["nanos"].n_unique() > 1),
-        shows_seconds=written and (not is_time or bool((order % 86400).max())),
+        shows_seconds=written and (not is_time or _any_remainder(order, 86400)),
         fractions=fractions or (second is not None and bool(second["nanos"].max())),
-        off_the_minute=fractions or bool((order % 60).max()),
+        off_the_minute=fractions or _any_remainder(order, 60),
     )
+
+
+def _any_remainder(order: pl.Series, unit: int) -> bool:
+    return bool((order.head(100) % unit).max() or (order % unit).max())
 
 
 def _from_text(

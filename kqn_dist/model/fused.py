@@ -107,7 +107,10 @@ def _run(variants: tuple[Any, Any], threads: int, *arguments: object) -> None:
         serial(0, *arguments)
         return
     with _launch:
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        allowed = torch.get_num_threads()
+        numba.set_num_threads(min(allowed, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != allowed:  # numba's first call resets the OpenMP pool they share
+            torch.set_num_threads(allowed)
         parallel(*arguments)
 
 

@@ -92,11 +92,19 @@ class Job:
 
     @property
     def effort(self) -> int:
-        """Roughly, in responses."""
-        cells = self._with_earlier("students", "students") * len(
-            choose_skills(self.model, self.wishes.skills)
-        )
-        return self._with_earlier("responses", "history_responses") + cells // 10
+        """Roughly, in responses through the network. Writing a row takes under a tenth of that."""
+        history = self._with_earlier("responses", "history_responses")
+        carried = self._same_model
+        rows = history + (0 if carried and self.wishes.changed_only else self._mastery_rows)
+        return (int(self.dataset.summary["responses"]) if carried else history) + rows // 10
+
+    @property
+    def _same_model(self) -> bool:
+        return self.earlier is not None and self.earlier.manifest["model_digest"] == self.model.digest
+
+    @property
+    def _mastery_rows(self) -> int:
+        return self._with_earlier("students", "students") * len(choose_skills(self.model, self.wishes.skills))
 
     @property
     def key(self) -> str:
@@ -115,8 +123,7 @@ class Job:
         wishes = self.wishes
         self.dataset.unknown_responses(self.model.skill_ids)
         choose_skills(self.model, wishes.candidates)
-        rows = self._with_earlier("students", "students") * len(choose_skills(self.model, wishes.skills))
-        rows = max(rows, self.dataset.summary["responses"] * wishes.predictions)
+        rows = max(self._mastery_rows, self.dataset.summary["responses"] * wishes.predictions)
         if wishes.file_format == "csv" and rows > SPREADSHEET_ROWS:
             raise InputError(
                 f"A table could have {rows:,} rows, and a spreadsheet opens {SPREADSHEET_ROWS:,}. "
@@ -248,10 +255,7 @@ class Job:
             new = Shard(new.students.clear(), new.rows.clear())
         old, old_state = self.earlier.read(buckets)
         merged = merge(self._recoded(old, self.earlier.skills), new, self.evidence)
-        returning, same_model = (
-            merged.earlier >= 0,
-            self.earlier.manifest["model_digest"] == self.model.digest,
-        )
+        returning, same_model = merged.earlier >= 0, self._same_model
         carried = returning & merged.intact & same_model
         state = np.zeros((len(carried), width), np.float32)
         if carried.any():

@@ -176,7 +176,7 @@ class Scorer:
             "probability": probability,
             "attempt_probability": pooled,
             "source": pl.Series(summary["sources"]).gather(shard.rows["source"]),
-            "line": shard.rows["line"],
+            "line": shard.rows["line"].cast(pl.Int64),
         }
         for role, default in (
             ("item", "item_id"),

@@ -3,7 +3,7 @@
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from kqn_dist.data import lookups
 from kqn_dist.data.options import ReadOptions
+from kqn_dist.data.preparing import in_threads
 from kqn_dist.errors import InputError, KqnError
 from kqn_dist.publishing import MANIFEST
 from kqn_dist.scoring import model as measuring
@@ -69,13 +70,14 @@ def score(request: Request, context: Context) -> dict[str, Any]:
         job.check()
         draft, scratch = desk.open(job.key)
         missing, work = job.missing(scratch), partial(job.score_shard, draft, scratch)
+        done: Iterator[object]
         if context.address is not None or job.effort * len(missing) / job.shards >= RAY_EFFORT:
             context.connect()
             from kqn_dist.cluster.tasks import over_shards
 
             done = over_shards(work, missing)
         else:
-            done = (None for _ in map(work, missing))
+            done = in_threads(work, missing)
         started = time.perf_counter()
         context.progress.stage("Scoring", len(missing))
         try:

@@ -109,7 +109,7 @@ def _fit_to(init: SavedModel, spec: Spec) -> Spec:
 
 def asha_rungs(settings: Settings) -> frozenset[int]:
     """The epochs after which a trial must be among the best quarter to go on."""
-    first = max(1, settings.patience // 2)
+    first = max(2, settings.patience // 3)
     return frozenset(rung for step in range(8) if (rung := first * 4**step) < settings.epochs or not step)
 
 
@@ -160,7 +160,6 @@ class _Run:
             self.log.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
         self.search.finish(result)
-        (self.search.folder / "ray").remove()
         return result
 
     def _run(self) -> dict[str, Any]:
@@ -254,7 +253,7 @@ class _Run:
 
         self.progress.stage(stage, len(trials))
         if any(trial.outcome() is None for trial in trials):
-            run_trials(trials, self._placement(len(trials)), self.search.folder / "ray", listen)
+            run_trials(trials, self._placement(len(trials)), listen)
         for trial in trials:
             self.log.note(trial, _outcome(trial))
 

@@ -205,7 +205,10 @@ class Site:
         ]
         if not head:
             unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
-            command = [*unshare, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', self.own_disk, *command]
+            uploads = self.folder / "ray/session_latest/runtime_resources"
+            uploads.mkdir(exist_ok=True)
+            script = 'mount -t tmpfs none "$0" && mount -t tmpfs none "$1" && shift && exec "$@"'
+            command = [*unshare, "sh", "-c", script, self.own_disk, uploads, *command]
         servers = {8265: self.dashboard, 52365: f"http://{host}:{agent}"}
         probes = [manifests.container(group)[name]["httpGet"] for name in ("readinessProbe", "livenessProbe")]
         node = Service(

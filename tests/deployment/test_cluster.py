@@ -143,7 +143,7 @@ def test_local_files_travel_and_jobs_can_be_looked_after(site, log):
 
     file = write("my log; $(x).csv", log.write_csv())
     name = finish(submitted(site, "prepare", file, "--out=s3://kqn-dist/prepared", "--detach"))["job"]
-    assert finish(job("logs", name, "--follow"))["students"] == 300
+    assert '"students": 300' in job("logs", name, "--follow").communicate()[0]
     assert finish(job("status", name, "--json"))["status"] == "SUCCEEDED"
     name = finish(submitted(site, "tune", "s3://kqn-dist/prepared", "--detach"))["job"]
     assert "Stopping" in job("stop", name).communicate()[0]
