@@ -118,7 +118,6 @@ def test_comparisons_align_by_id_and_ignore_how_work_is_divided(model, models, m
         models["lstm"],
         "--compare",
         flipped,
-        "--compare",
         models["gru"],
         "--clusters=3",
         "--overwrite",

@@ -190,6 +190,7 @@ def report(
     compare: Annotated[
         list[str] | None, Option(metavar="MODEL", help="Another model to compare with.")
     ] = None,
+    further: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,  # --compare A B
     tune_run: Annotated[
         str | None, Option(metavar="ID", help="Compare the best trials of this search.")
     ] = None,
@@ -213,12 +214,15 @@ def report(
     overwrite: Overwrite = False,
 ) -> Result:
     """Write a page on which skills belong together, and how sure that is."""
+    if further and not compare:
+        raise InputError(f"Unexpected argument {further[0]}. Name the model with --model.")
+    compared = [*(compare or ()), *(further or ())]
     from kqn_dist.analysis.study import Choices
     from kqn_dist.workflows import reporting
 
     choices = Choices(clusters, linkage, distance, permutations, seed, min_responses)
     request = reporting.Request(
-        model, compare or (), tune_run, out, choices, true_clusters, skill_names, overwrite
+        model, compared, tune_run, out, choices, true_clusters, skill_names, overwrite
     )
     return reporting.report(request, context)
 

@@ -25,6 +25,7 @@ _FILES = (
     "true_clusters",
     "model",
     "compare",
+    "further",
     "init",
     "skills",
     "candidates",

@@ -179,10 +179,13 @@ def report(result: Result) -> None:
     ]
     _table(None, (row for row in rows if row[1] is not None))
     if tests := [test for test in result["mantel"] if test["method"] == "pearson"]:
+        names = list(dict.fromkeys(test[side] for test in tests for side in "ab"))
+        _table(None, ((f"model {number}", name) for number, name in enumerate(names, 1)))
+        pairs = [f"{names.index(test['a']) + 1} and {names.index(test['b']) + 1}" for test in tests]
         _table(
-            ["Mantel (Pearson)", "", "distance", "rho", "p"],
-            ([t["a"], t["b"], t["metric"], t["rho"], t["p"]] for t in tests),
-            3,
+            ["models", "distance", "Mantel's rho", "p"],
+            ([pair, test["metric"], test["rho"], test["p"]] for pair, test in zip(pairs, tests, strict=True)),
+            2,
         )
     _say(f"Next: open {result['page']}", "bold")
 

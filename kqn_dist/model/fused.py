@@ -30,7 +30,8 @@ def recur(
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (state, *padded)):
         logits, final = _Recurrence.apply(work, state, *padded)  # type: ignore[no-untyped-call]
     else:
-        logits, final = _forward(padded, work, state, _empty(0, 0))
+        arrays = [_array(tensor) for tensor in padded]
+        logits, final = map(torch.from_numpy, _forward(arrays, work, state, _empty(0, 0))[:2])
     return logits, _resize_blocks(final, padded.hidden, hidden)
 
 
@@ -40,7 +41,8 @@ class Stepper:
     def __init__(self, weights: Weights) -> None:
         self._hidden, padded = weights.hidden, _padded(weights)
         self._blocks = weights.state_size // weights.hidden
-        self._packed = _pack(padded, padded.recurrent.T)
+        arrays = [_array(tensor) for tensor in padded]
+        self._packed = _pack(arrays, arrays[1].T)
 
     def new_row(self) -> tuple[Floats, Floats]:
         """Working memory for a new student, and a view of the state in it, one block a line."""
@@ -53,52 +55,46 @@ class Stepper:
 
 
 class _Recurrence(torch.autograd.Function):
+    """It works on NumPy views: with short histories, each PyTorch call is a measurable share of a step."""
+
     @staticmethod
     def forward(ctx: Any, work: kernels.Work, state: Tensor, *tensors: Tensor) -> Any:
-        weights = Weights(*tensors)
-        rows, stride = len(work.tokens), _row_size(weights.hidden)
+        arrays = [_array(tensor) for tensor in tensors]
+        rows, stride = len(work.tokens), _row_size(len(arrays[2]))
         spare = _spare_tapes.pop() if _spare_tapes else _empty(0)
-        ctx.memory = spare if len(spare) >= rows * stride else _empty(rows * stride * 5 // 4)
-        ctx.work, ctx.tape = work, ctx.memory[: rows * stride].reshape(rows, stride)
-        logits, final = _forward(weights, work, state, ctx.tape)
-        ctx.save_for_backward(final, *tensors)
-        return logits, final
+        memory = spare if len(spare) >= rows * stride else _empty(rows * stride * 5 // 4)
+        tape = memory[: rows * stride].reshape(rows, stride)
+        logits, final, lanes = _forward(arrays, work, state, tape)
+        ctx.recorded = (work, arrays, final, lanes, tape, memory)
+        return torch.from_numpy(logits), torch.from_numpy(final.copy())
 
     @staticmethod
     def backward(ctx: Any, d_logits: Tensor, d_final: Tensor) -> Any:
-        if ctx.tape is None:
+        if ctx.recorded is None:
             raise RuntimeError("The fused recurrence allows one backward pass per forward pass.")
-        final, *tensors = ctx.saved_tensors
-        weights, threads = Weights(*tensors), len(ctx.work.bounds) - 1
-        like = weights._replace(recurrent=weights.recurrent.T)
-        copies = [torch.zeros(threads, *tensor.shape) for tensor in like]
-        d_state = d_final.clone(memory_format=torch.contiguous_format)
-        _run(
-            (kernels.backward, kernels.backward_threads),
-            threads,
-            _pack(weights, weights.recurrent),
-            ctx.work,
-            _array(final),
-            d_state.numpy(),
-            _array(d_logits),
-            ctx.tape,
-            _empty(threads, kernels.LANES, _row_size(weights.hidden)),
-            kernels.Gradients(*(copy.numpy() for copy in copies)),
-        )
-        _spare_tapes[:] = [ctx.memory]
-        ctx.tape = ctx.memory = None
-        sums = Weights(*(copy.sum(0) if threads > 1 else copy[0] for copy in copies))
-        return None, d_state, *sums._replace(recurrent=sums.recurrent.T)
+        (work, arrays, final, lanes, tape, memory), ctx.recorded = ctx.recorded, None
+        inputs, recurrent, *rest = arrays
+        copies = [_empty(len(lanes), *array.shape) for array in (inputs, recurrent.T, *rest)]
+        d_state, out = _array(d_final).copy(), kernels.Gradients(*copies)
+        arguments = (_pack(arrays, recurrent), work, final, d_state, _array(d_logits), tape, lanes, out)
+        _run((kernels.backward, kernels.backward_threads), len(lanes), *arguments)
+        _spare_tapes[:] = [memory]
+        for copy in copies:
+            for other in copy[1:]:
+                copy[0] += other
+        inputs, recurrent, *rest = (copy[0] for copy in copies)
+        return None, *map(torch.from_numpy, (d_state, inputs, recurrent.T, *rest))
 
 
-def _forward(weights: Weights, work: kernels.Work, state: Tensor, tape: Floats) -> tuple[Tensor, Tensor]:
-    threads = len(work.bounds) - 1
-    final = state.detach().clone(memory_format=torch.contiguous_format)
-    logits = torch.empty(len(work.skills), dtype=torch.float32)
-    lanes = _empty(threads, kernels.LANES, _row_size(weights.hidden))
-    arguments = (_pack(weights, weights.recurrent.T), work, final.numpy(), logits.numpy(), tape, lanes)
-    _run((kernels.forward, kernels.forward_threads), threads, *arguments)
-    return logits, final
+def _forward(
+    arrays: list[Floats], work: kernels.Work, state: Tensor, tape: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The logits, the final states, and the threads' working memory."""
+    final, logits = _array(state).copy(), np.empty(len(work.skills), np.float32)
+    lanes = _empty(len(work.bounds) - 1, kernels.LANES, _row_size(len(arrays[2])))
+    arguments = (_pack(arrays, arrays[1].T), work, final, logits, tape, lanes)
+    _run((kernels.forward, kernels.forward_threads), len(lanes), *arguments)
+    return logits, final, lanes
 
 
 def _run(variants: tuple[Any, Any], threads: int, *arguments: object) -> None:
@@ -155,11 +151,11 @@ def _resize_blocks(tensor: Tensor, old: int, new: int) -> Tensor:
     return pad(tensor.unflatten(-1, (-1, old)), (0, new - old)).flatten(-2)
 
 
-def _pack(weights: Weights, matrix: Tensor) -> kernels.Packed:
+def _pack(arrays: list[Floats], matrix: Floats) -> kernels.Packed:
+    """The arrays of `Weights`, with `matrix` packed in place of the recurrent one."""
     panels = _empty(matrix.shape[1] // PANEL, matrix.shape[0], PANEL)
-    kernels.pack(matrix.detach().numpy(), panels)
-    inputs, _, *rest = weights
-    return kernels.Packed(_array(inputs), panels, *map(_array, rest))
+    kernels.pack(matrix, panels)
+    return kernels.Packed(arrays[0], panels, *arrays[2:])
 
 
 def _row_size(hidden: int) -> int:
@@ -167,7 +163,7 @@ def _row_size(hidden: int) -> int:
 
 
 def _array(tensor: Tensor) -> Floats:
-    return tensor.detach().contiguous().numpy()
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 def _empty(*shape: int) -> Floats:

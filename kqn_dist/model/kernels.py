@@ -204,6 +204,8 @@ def backward(
     """
     n, gates = weights.readout.shape[1], weights.inputs.shape[1]
     width, stride = final.shape[1], lanes.shape[2]
+    out.inputs[thread] = out.recurrent[thread] = out.readout[thread] = 0
+    out.candidate_bias[thread] = out.readout_bias[thread] = 0
     d_rows = at(pointer(lanes), thread * LANES * stride)
     d_inputs, d_bias = pointer(out.inputs[thread]), pointer(out.candidate_bias[thread])
     d_recurrent = pointer(out.recurrent[thread])

@@ -15,7 +15,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, normalize, relu
+from torch.linalg import vector_norm
+from torch.nn.functional import embedding, relu
 
 from kqn_dist.model.batch import Weights
 
@@ -61,9 +62,9 @@ class Network(nn.Module):
         self, skills: Tensor | None = None, shared: Callable[[Tensor, Tensor], Tensor] | None = None
     ) -> Weights:
         """For training, `shared` may add to the gate bias, given that and the skill vectors."""
-        vectors, bias = self.skill_vectors(skills), self.gate_bias.repeat(2)
-        inputs = rows(self.response_rows, skills) + (shared(bias, vectors) if shared else bias)
-        inputs = inputs.view(-1, len(self.gate_bias))
+        vectors, bias = self.skill_vectors(skills), self.gate_bias
+        inputs = rows(self.response_rows, skills).view(-1, 2, len(bias))
+        inputs = (inputs + (shared(bias, vectors) if shared else bias)).view(-1, len(bias))
         return Weights(inputs, self.recurrent, self.candidate_bias, *self.readout(vectors))
 
 
@@ -86,11 +87,12 @@ class KQN(Network):
 
     def skill_vectors(self, skills: Tensor | None = None) -> Tensor:
         hidden = relu(rows(self.skill_rows, skills) + self.skill_bias)
-        return normalize(relu(self.skill_output(hidden)))
+        output = relu(self.skill_output(hidden))
+        return output / vector_norm(output, dim=1, keepdim=True).clamp_min(1e-12)  # type: ignore[no-any-return]
 
     def readout(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """KS · s = h · (Wᵀs) + b · s, so the projection runs once a skill, not once a response."""
-        return vectors @ self.knowledge.weight, vectors @ self.knowledge.bias
+        return vectors.mm(self.knowledge.weight), vectors.mv(self.knowledge.bias)
 
 
 class DKT(Network):

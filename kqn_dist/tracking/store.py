@@ -56,7 +56,7 @@ class Store:
         if (found := self.client.get_experiment_by_name(name)) is None:
             artifacts = None if self.is_served else self.artifacts
             try:
-                # The tag makes the UI open on runs and models, not on its pages for language models.
+                # The tag tells the UI that these are training runs, not traces of a language model.
                 return self.client.create_experiment(
                     name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
                 )

@@ -20,7 +20,7 @@ def serve(store: Store, port: int, say: Callable[[str], None]) -> None:
         return
     if _answers(port):
         raise InputError(f"Port {port} is in use. Choose another with --port.")
-    page = f"http://127.0.0.1:{port}/#/experiments/{store.experiment}/runs"
+    page = f"http://127.0.0.1:{port}/#/experiments/{store.experiment}/runs?workflowType=machine_learning"
     command = [
         sys.executable,
         "-m",

@@ -28,7 +28,7 @@ class Learner(nn.Module):
         super().__init__()
         self.network = network
         self.skills, width = network.response_rows.shape
-        self.answer_rows = nn.Parameter(torch.zeros(width)) if shared_inputs else None
+        self.answer_rows = nn.Parameter(torch.zeros(2, width // 2)) if shared_inputs else None
         self.input_vectors: Tensor | None
         self.register_buffer("input_vectors", input_vectors)
         dim = 0 if input_vectors is None else input_vectors.shape[1]
@@ -64,8 +64,8 @@ class Learner(nn.Module):
         network = copy.deepcopy(self.network)
         for parameter in network.parameters():
             parameter.data, parameter.grad = parameter.data.clone(), None
-        nothing = torch.zeros_like(network.response_rows[0])
-        network.response_rows.add_(self._shared(None, nothing, network.skill_vectors()))
+        shared = self._shared(None, torch.zeros_like(network.gate_bias), network.skill_vectors())
+        network.response_rows.view(self.skills, 2, -1).add_(shared)
         return network.cpu()
 
     def _shared(self, skills: Tensor | None, bias: Tensor, vectors: Tensor) -> Tensor:
@@ -75,7 +75,8 @@ class Learner(nn.Module):
             return bias
         if self.input_vectors is not None:
             vectors = rows(self.input_vectors, skills)
-        return torch.addmm(bias, vectors, self.projection, alpha=_VECTOR_GAIN)
+        both = bias.expand(2, -1).flatten()
+        return torch.addmm(both, vectors, self.projection, alpha=_VECTOR_GAIN).view(len(vectors), 2, -1)
 
 
 def flatten(module: nn.Module) -> Tensor:
