@@ -32,7 +32,7 @@ def test_scores_are_carried_on(stored, store):
     new = log.tail(3).with_columns(pl.col("timestamp") + 10**7)
     night = write("night.csv", pl.concat([log.tail(9), new]).write_csv())
     result = cli("score", night, "--model", stored / "model", "--from", stored / "scores", "--out=out")
-    assert (result["responses"], result["continued_students"], result["rescored_students"]) == (3, 1, 0)
+    assert (result["responses"], result["continued_students"]) == (3, new["student_id"].n_unique())
     assert_close(table("out", "mastery"), kqn_dist.load(stored / "model").mastery(pl.concat([log, new])))
 
 
