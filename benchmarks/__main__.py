@@ -14,7 +14,15 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(speed.kernels, speed.pykt, speed.threads, speed.portability, speed.python),
-        *(commands.commands, commands.reports, preparing.prepare, preparing.extremes, population.population),
+        *(
+            commands.commands,
+            commands.mantel,
+            commands.reports,
+            preparing.prepare,
+            preparing.extremes,
+            population.population,
+            population.nightly,
+        ),
         *(searching.workers, searching.grid, searching.race),
     )
 }

@@ -129,17 +129,21 @@ def save_untrained(skills: int, size: int, folder: Path) -> None:
     untrained(skills, "gru", size)[2].save(Location.of(folder))
 
 
-def reports(bench: Bench) -> None:
-    from skbio.stats.distance import DistanceMatrix, mantel
+def mantel(bench: Bench) -> None:
+    from skbio.stats.distance import DistanceMatrix
+    from skbio.stats.distance import mantel as their_mantel
 
     a, b = distance_matrices(1223)
-    theirs = best_time(lambda: mantel(DistanceMatrix(a), DistanceMatrix(b), permutations=999))
+    theirs = best_time(lambda: their_mantel(DistanceMatrix(a), DistanceMatrix(b), permutations=999))
     ours = best_time(lambda: kqn_dist.mantel(a, b))
     show(
         "Mantel's test, 1,223 skills, 999 permutations",
         ["ours, s", "scikit-bio, s", "ratio"],
         [[ours, theirs, theirs / ours]],
     )
+
+
+def reports(bench: Bench) -> None:
     usage = in_process(large_mantel, 10_000)
     rows = [["`kqn_dist.mantel`, 10,000 skills (the two matrices are 1.6 GB)", usage.seconds, usage.total_gb]]
     for skills, permutations in ((50, 999), (1223, 999), (10_000, 99)):

@@ -121,22 +121,6 @@ def population(bench: Bench) -> None:
                 full.largest_gb,
             ]
         )
-    night = bench.made(
-        "night.parquet", lambda path: one_night(path, students, dataset.summary["responses"] // 100)
-    )
-    tonight = kqn(
-        "score", night, "--model", model, "--from", out, "--out", out, "--overwrite", "--changed-only"
-    )
-    rows.append(
-        [
-            "then 1% more, `--changed-only`",
-            tonight.seconds,
-            tonight.result["seconds"],
-            None,
-            tonight.total_gb,
-            tonight.largest_gb,
-        ]
-    )
     shutil.rmtree(out)
     plain = in_process(plain_ray_data, bench.made("sequences", lambda path: as_sequences(dataset, path)), out)
     rows.append(
@@ -159,9 +143,21 @@ def population(bench: Bench) -> None:
         "GB, largest",
     ]
     show("`score` (50 responses a student, 110 skills, LSTM 128)", header, rows)
-    ratios = [rows[1][2] / rows[0][2], rows[2][2] / job, plain.result / job]
+    ratios = [rows[1][2] / rows[0][2], plain.result / job]
+    show("Ratios of those jobs' times", ["ten times the students", "plain Ray Data over ours"], [ratios])
+
+
+def nightly(bench: Bench) -> None:
+    """Run `population` first."""
+    out = bench.work / "scores"
+    options = ["--model", bench.work / "lstm128", "--out", out, "--overwrite"]
+    full = kqn("score", bench.work / "population-1000000", *options)
+    night = bench.made("night.parquet", lambda path: one_night(path, 10**6, full.result["responses"] // 100))
+    tonight = kqn("score", night, "--from", out, "--changed-only", *options)
+    shutil.rmtree(out)
+    times = [usage.result["seconds"] for usage in (full, tonight)]
     show(
-        "Ratios of those jobs' times",
-        ["ten times the students", "a night over a full run", "plain Ray Data over ours"],
-        [ratios],
+        "A night with 1% new responses and `--changed-only`, for 1,000,000 students",
+        ["the full job, s", "the night's job, s", "ratio", "the night's whole command, s", "GB"],
+        [[*times, f"{times[1] / times[0]:.3f}", tonight.seconds, tonight.total_gb]],
     )

@@ -104,11 +104,11 @@ def race(bench: Bench) -> None:
 def workers(bench: Bench) -> None:
     options = [
         f"--set={text}"
-        for text in ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=12")
+        for text in ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=16")
     ]
     runs = [
         tune(bench, *options, "--cpus-per-worker=1", "--workers", count).result["leaderboard"][0]["seconds"]
-        / 12
+        / 16
         for count in (1, 2)
     ]
     show(

@@ -18,7 +18,7 @@ LOCAL = "local"
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.05",  # a worker's report waits for the next check
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # more often takes CPU from the workers
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C should stop the command, not end the search early

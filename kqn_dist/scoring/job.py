@@ -257,9 +257,8 @@ class Job:
         merged = merge(self._recoded(old, self.earlier.skills), new, self.evidence)
         returning, same_model = merged.earlier >= 0, self._same_model
         carried = returning & merged.intact & same_model
-        state = np.zeros((len(carried), width), np.float32)
-        if carried.any():
-            state[carried] = old_state[merged.earlier[carried]]
+        state = old_state[merged.earlier] if carried.any() else np.empty((len(carried), width), np.float32)
+        state[~carried] = 0
         kinds = {
             "new_students": ~returning,
             "continued_students": carried & (merged.added > 0),

@@ -3,11 +3,13 @@
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from kqn_dist.data import lookups
 from kqn_dist.data.options import ReadOptions
@@ -37,6 +39,12 @@ class Request:
     earlier: str | None = None
     overwrite: bool = False
     groups: str | None = None
+
+
+def _on_one_core(work: Callable[[int], int], shard: int) -> int:
+    """With a shard for each core, threads within a shard would only spin."""
+    torch.set_num_threads(1)
+    return work(shard)
 
 
 def score(request: Request, context: Context) -> dict[str, Any]:
@@ -77,7 +85,7 @@ def score(request: Request, context: Context) -> dict[str, Any]:
 
             done = over_shards(work, missing)
         else:
-            done = in_threads(work, missing)
+            done = map(work, missing) if len(missing) == 1 else in_threads(partial(_on_one_core, work), missing)
         started = time.perf_counter()
         context.progress.stage("Scoring", len(missing))
         try:
