@@ -43,7 +43,8 @@ class Format:
             raise InputError(f"{out.shown} is a file. --out needs a new or empty folder.")
         manifest = self.read(out)
         ours = {MANIFEST, *manifest["files"]} if manifest else set()
-        for name in out.files():
+        # Without a result, the top level tells enough, however large the folder is.
+        for name in out.files() if manifest else sorted(entry.base_name for entry in out.entries()):
             if name not in ours and name.split("/")[0] not in (_WORK, LOCK, ".DS_Store"):
                 raise InputError(
                     f"{out.shown} holds {name}, which is not part of a {self.kind}. "

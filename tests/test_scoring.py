@@ -153,7 +153,7 @@ def test_csv_is_safe_in_a_spreadsheet(score):
 
 def test_out_is_never_mixed_or_lost(score, log_file):
     write("mine/mastery/old.parquet", "keep")
-    assert "old.parquet" in refusal(*score(log_file, "--out=mine", "--overwrite"))
+    assert "holds mastery" in refusal(*score(log_file, "--out=mine", "--overwrite"))
     cli(*score(log_file, "--out=out", "--predictions"))
     assert "--overwrite" in refusal(*score(log_file, "--out=out"))
     cli(*score(log_file, "--out=out", "--overwrite"))

@@ -84,12 +84,8 @@ def tune(request: Request, context: Context) -> dict[str, Any]:
     place(node_shapes(), 1, request.workers, request.cpus, request.gpus)
     with locked(folder):
         search = Search.open(folder, identity)
-        return (
-            search.result()
-            or _Run(
-                replace(request, spec=spec, register=registered), context, material, test, search, store
-            ).run()
-        )
+        settled = replace(request, spec=spec, register=registered)
+        return search.result() or _Run(settled, context, material, test, search, store).run()
 
 
 def _demo(context: Context) -> Dataset:
