@@ -26,7 +26,7 @@ from kqn_dist.cluster.resources import Placement
 from kqn_dist.errors import KqnError
 from kqn_dist.training.loop import Epoch, best_epoch
 from kqn_dist.training.team import Team
-from kqn_dist.training.trials import Outcome, Trial
+from kqn_dist.training.trials import ASHA_FACTOR, ASHA_FIRST, Outcome, Trial
 
 RESTARTS = 5
 Listener = Callable[[Trial, Outcome], None]
@@ -109,9 +109,8 @@ class _AskingASHA(ASHAScheduler):
     """ASHA that asks a trial to stop. One that Tune stops leaks its Ray Train workers' resources."""
 
     def __init__(self, trials: Sequence[Trial]) -> None:
-        first, second, *_ = (*sorted(trials[0].rungs), 2 * max(trials[0].rungs))
         last = max(trial.settings.epochs for trial in trials)
-        super().__init__("epoch", "auc", "max", last, first, second // first, stop_last_trials=False)
+        super().__init__("epoch", "auc", "max", last, ASHA_FIRST, ASHA_FACTOR, stop_last_trials=False)
         self._folders = [trial.folder for trial in trials]
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

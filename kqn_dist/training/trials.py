@@ -25,7 +25,14 @@ _CHECKPOINT, _OUTCOME, _NETWORK, _STOP = (
 )
 _REPORT_SECONDS = 2.0
 
+ASHA_FIRST, ASHA_FACTOR = 2, 6
+
 Status = Literal["running", "finished", "stopped", "failed"]
+
+
+def asha_rungs(epochs: int) -> frozenset[int]:
+    """The epochs after which a trial must be among the best sixth so far to go on."""
+    return frozenset(rung for step in range(8) if (rung := ASHA_FIRST * ASHA_FACTOR**step) < epochs)
 
 
 @dataclass(frozen=True)

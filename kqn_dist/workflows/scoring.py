@@ -85,7 +85,9 @@ def score(request: Request, context: Context) -> dict[str, Any]:
 
             done = over_shards(work, missing)
         else:
-            done = map(work, missing) if len(missing) == 1 else in_threads(partial(_on_one_core, work), missing)
+            done = (
+                map(work, missing) if len(missing) == 1 else in_threads(partial(_on_one_core, work), missing)
+            )
         started = time.perf_counter()
         context.progress.stage("Scoring", len(missing))
         try:

@@ -16,13 +16,13 @@ from kqn_dist.data.options import ReadOptions
 from kqn_dist.errors import InputError, KqnError
 from kqn_dist.locking import locked
 from kqn_dist.model.saved import SKILLS, SavedModel
-from kqn_dist.settings import ARCHITECTURE, Settings
+from kqn_dist.settings import ARCHITECTURE
 from kqn_dist.spec import Spec
 from kqn_dist.storage import Location, home
 from kqn_dist.tracking import models
 from kqn_dist.tracking.runs import SearchLog
 from kqn_dist.tracking.store import Store, UnreachableError
-from kqn_dist.training.trials import Outcome, Trial
+from kqn_dist.training.trials import Outcome, Trial, asha_rungs
 from kqn_dist.workflows.conclusions import Conclusion, baselines, conclude
 from kqn_dist.workflows.context import Context
 from kqn_dist.workflows.material import Material, check_answers
@@ -101,12 +101,6 @@ def _fit_to(init: SavedModel, spec: Spec) -> Spec:
         if spec.axes.get(key, values) != values:
             raise InputError(f"The --init model has {key}={values[0]}, which training cannot change.")
     return replace(spec, axes=spec.axes | shape)
-
-
-def asha_rungs(settings: Settings) -> frozenset[int]:
-    """The epochs after which a trial must be among the best quarter to go on."""
-    first = max(2, settings.patience // 3)
-    return frozenset(rung for step in range(8) if (rung := first * 4**step) < settings.epochs or not step)
 
 
 def _cost(trial: Trial) -> int:
@@ -201,7 +195,7 @@ class _Run:
         spec, number = self.request.spec, 0
         points: list[list[Trial]] = []
         grid = spec.points()
-        rungs = asha_rungs(grid[0][0]) if spec.asha else frozenset()
+        rungs = asha_rungs(max(point[0].epochs for point in grid)) if spec.asha else frozenset()
         for point in grid:
             points.append([])
             for settings in point:
