@@ -7,7 +7,6 @@ the script itself on a machine without a GPU.
 """
 
 import argparse
-import copy
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch.nn.functional import one_hot
 
 from benchmarks import rivals
 from kqn_dist.model import recurrence, reference
-from kqn_dist.model.batch import Histories, Queries, offsets_of
+from kqn_dist.model.batch import Histories, Queries, Weights, offsets_of
 from kqn_dist.model.network import KQN
 from kqn_dist.settings import Settings
 from kqn_dist.training import evaluation
@@ -41,16 +40,11 @@ def largest_error(batch: Histories, rnn: str, device: str) -> float:
     """Of logits and gradients, relative to each one's largest value."""
     network, results = KQN(SKILLS, rnn, 50, 40, 30), []
     queries = Queries(batch.states_before_attempts(), batch.tokens >> 1)
-    for place, backend in (("cpu", None), (device, reference.recur)):
-        placed = copy.deepcopy(network).to(place)
-        logits = recurrence.run(placed.weights(), batch, queries, backend=backend)[0]
-        logits.sigmoid().sum().backward()
-        results.append(
-            [
-                logits.detach().cpu(),
-                *(p.grad.cpu() for p in placed.parameters() if p.grad is not None and p.grad.any()),
-            ]
-        )
+    for place, backend in (("cpu", None), (device, reference)):
+        weights = Weights(*(tensor.detach().to(place) for tensor in network.weights()))
+        logits = recurrence.run(weights, batch, queries, backend=backend)[0]
+        _, gradients = recurrence.differentiate(weights, batch, queries, lambda z: (0.0, np.cos(z)), backend)
+        results.append([tensor.cpu() for tensor in (logits, *gradients) if tensor.any()])
     return max(float((a - b).abs().max() / a.abs().max()) for a, b in zip(*results, strict=True))
 
 

@@ -31,7 +31,7 @@ def network(rnn, hidden):
 
 def random_queries(batch, hidden):
     rng = np.random.default_rng(1)
-    count = 2 * len(batch.tokens) + 3
+    count = len(batch.tokens) + 3  # so some states are asked twice, and some histories end unasked
     return Queries(
         rng.integers(0, len(batch.tokens) + len(batch), count),
         rng.integers(0, SKILLS, count, dtype=np.int32),
@@ -40,21 +40,33 @@ def random_queries(batch, hidden):
     )
 
 
-def outputs_and_gradients(model, outputs, *leaves):
-    leaves = [*model.parameters(), *leaves]
-    for leaf in leaves:
-        leaf.grad = torch.zeros_like(leaf)
-    torch.manual_seed(2)
-    sum((output * torch.randn(output.shape)).sum() for output in outputs).backward()
-    return [output.detach() for output in outputs] + [leaf.grad.clone() for leaf in leaves]
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(2))
 
 
-def run(model, batch, backend):
+def linear_loss(logits):
+    slopes = noise(len(logits)).numpy()
+    return float(logits @ slopes), slopes
+
+
+@torch.no_grad()
+def from_zero(model, batch, backend):
+    """Logits, final states, a loss and its gradients."""
     weights = model.weights()
-    torch.manual_seed(1)
-    state = torch.randn(len(batch), weights.state_size, requires_grad=True)
     queries = random_queries(batch, weights.hidden)
-    return outputs_and_gradients(model, recurrence.run(weights, batch, queries, state, backend), state)
+    loss, gradients = recurrence.differentiate(weights, batch, queries, linear_loss, backend)
+    return [*recurrence.run(weights, batch, queries, None, backend), torch.tensor(loss / 10), *gradients]
+
+
+@torch.no_grad()
+def carried_on(model, batch, backend):
+    """The same from given states, whose gradient comes too."""
+    weights = model.weights()
+    state = noise(len(batch), weights.state_size)
+    arguments = (weights, batch.tokens, batch.offsets, random_queries(batch, weights.hidden), state)
+    logits, backward = backend.record(*arguments)
+    gradients, d_state = backward(linear_loss(logits)[1], state.flip(0))
+    return [*backend.recur(*arguments), torch.as_tensor(logits), *gradients, d_state]
 
 
 def assert_same(actual, expected):
@@ -65,24 +77,25 @@ def assert_same(actual, expected):
 @CELLS
 @pytest.mark.parametrize("hidden", [1, 13, 32, 70])
 @pytest.mark.parametrize("lengths", [[1], [0, 0], [5, 0, 1, 17, 5], [300, *range(40), *[3] * 130]], ids=len)
-def test_fused_equals_reference(rnn, hidden, lengths):
+@pytest.mark.parametrize("run", [from_zero, carried_on])
+def test_fused_equals_reference(rnn, hidden, lengths, run):
     model, batch = network(rnn, hidden), histories(lengths)
-    assert_same(run(model, batch, fused.recur), run(model, batch, reference.recur))
+    assert_same(run(model, batch, fused), run(model, batch, reference))
 
 
 @CELLS
-@pytest.mark.parametrize("backend", [fused.recur, reference.recur])
+@pytest.mark.parametrize("backend", [fused, reference])
 def test_long_histories_run_in_spans_with_exact_gradients(rnn, backend, monkeypatch):
     model, batch = network(rnn, 13), histories([90, 0, 3, 41, 20])
-    whole = run(model, batch, backend)
-    held = []
+    whole, held, record = from_zero(model, batch, backend), [], backend.record
 
     def spy(weights, tokens, *rest):
         held.append(len(tokens))
-        return backend(weights, tokens, *rest)
+        return record(weights, tokens, *rest)
 
+    monkeypatch.setattr(backend, "record", spy)
     monkeypatch.setattr(recurrence, "ACTIVATION_BUDGET", 13 * 20)
-    assert_same(run(model, batch, spy), whole)
+    assert_same(from_zero(model, batch, backend), whole)
     assert max(held) <= 20 + len(batch)
 
 
@@ -115,8 +128,12 @@ def test_reference_equals_the_paper(rnn, hidden):
     literal = torch.cat([paper(model, rnn, t) for t in np.split(batch.tokens, batch.offsets[1:-1])])
     later = np.setdiff1d(np.arange(len(batch.tokens)), batch.offsets)
     queries = Queries(batch.states_before_attempts()[later], batch.tokens[later] >> 1)
-    logits, _ = recurrence.run(model.weights(), batch, queries, backend=reference.recur)
-    assert_same(outputs_and_gradients(model, [logits]), outputs_and_gradients(model, [literal]))
+    logits, _ = reference.recur(model.weights(), batch.tokens, batch.offsets, queries, None)
+    ours, theirs = (
+        [z.detach(), *torch.autograd.grad(z, list(model.parameters()), noise(len(z)), materialize_grads=True)]
+        for z in (logits, literal)
+    )
+    assert_same(ours, theirs)
 
 
 @CELLS

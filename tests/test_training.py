@@ -1,4 +1,4 @@
-"""The loop, the objective and the measures, without Ray."""
+"""The loop and the measures, without Ray."""
 
 import subprocess
 import sys
@@ -12,12 +12,12 @@ from sklearn import metrics as sk
 
 import kqn_dist
 from kqn_dist import InputError
-from kqn_dist.data import shards, simulation
+from kqn_dist.data import shards
 from kqn_dist.model import recurrence
 from kqn_dist.model.batch import Queries
 from kqn_dist.settings import Settings
 from kqn_dist.storage import Location
-from kqn_dist.training import corpus, evaluation, metrics, objective
+from kqn_dist.training import corpus, evaluation, metrics
 from kqn_dist.training.baselines import baseline_aucs
 from kqn_dist.training.learner import Learner
 from kqn_dist.training.loop import Trainer
@@ -91,42 +91,6 @@ def test_divergence_fails_the_trial_with_its_reason(log):
     outcome = trial(log, learning_rate=1e30).run()
     assert outcome.status == "failed"
     assert "non-finite" in outcome.error
-
-
-def test_the_paper_recipe_is_the_papers_loss(log):
-    settings = Settings.of(TINY | {"recipe": "paper", "dropout": 0})
-    batch, learner = read(log).shard(0).histories(), Learner.new(settings, 12)
-    loss = objective.summed_loss(
-        learner,
-        settings,
-        batch,
-        np.zeros(len(batch), np.uint64),
-        objective.dropout_masks(settings, np.random.default_rng(0)),
-    )
-    measures = evaluation.summarise(evaluation.predict(learner.weights(), [batch]))
-    assert objective.count_targets(settings, batch) == measures["targets"] == len(log) - 300
-    assert loss.item() / measures["targets"] == pytest.approx(measures["log_loss"], rel=1e-5)
-
-
-def test_dropout_keeps_the_stated_share():
-    masks = objective.dropout_masks(Settings.of({"recipe": "paper"}), np.random.default_rng(0))
-    assert (masks > 0).mean() == pytest.approx(0.6, abs=0.03)
-    assert masks.max() == pytest.approx(1 / 0.6)
-
-
-def test_many_skills_train_only_the_rows_in_use(monkeypatch):
-    dataset = read(pl.concat(simulation.simulate(400, skills=600, mean_length=20)))
-    settings, batch = Settings.of(TINY), dataset.shard(0).histories().take(np.arange(9))
-    masks, gradients = objective.dropout_masks(settings, np.random.default_rng(0)), []
-    for compact in (objective._compact, lambda batch, _: (None, batch)):
-        monkeypatch.setattr(objective, "_compact", compact)
-        learner = Learner.new(settings, 600)
-        objective.summed_loss(learner, settings, batch, np.arange(9, dtype=np.uint64), masks).backward()
-        gradients.append([p.grad for p in learner.parameters()])
-    assert any(gradient.is_sparse for gradient in gradients[0])
-    torch.testing.assert_close(
-        [gradient.to_dense() for gradient in gradients[0]], gradients[1], atol=1e-4, rtol=1e-4
-    )
 
 
 @pytest.mark.parametrize("options", [{}, {"dkt": True}, {"dkt": True, "input_vectors": torch.rand(12, 5)}])

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from kqn_dist.model.batch import Histories, offsets_of, ranges
+from kqn_dist.model.batch import Histories, offsets_of, ranges, rows_of
 from kqn_dist.model.hashing import mix
 from kqn_dist.model.jit import compiled
 from kqn_dist.storage import parquet_bytes
@@ -55,8 +55,7 @@ class Shard:
         return np.asarray(self.students["hash"].to_numpy() % np.uint64(5) == 0)
 
     def take(self, students: NDArray[np.int64]) -> "Shard":
-        rows = ranges(offsets_of(self.lengths)[students], self.lengths[students])
-        return Shard(self.students[students], self.rows[rows])
+        return Shard(self.students[students], self.rows[rows_of(offsets_of(self.lengths), students)[1]])
 
     def ends(self, lengths: NDArray[np.int64]) -> "Shard":
         """The last `lengths` rows of each student."""

@@ -1,16 +1,19 @@
 """Ragged batches: students' histories end to end, with no padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kqn_dist.model.jit import compiled
+
 if TYPE_CHECKING:  # preparing data needs batches, and should not wait for PyTorch to load
     from torch import Tensor
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 
 def offsets_of(lengths: ArrayLike) -> Ints:
@@ -22,6 +25,19 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`arange(start, start + length)` for each pair, end to end."""
     ends = offsets_of(lengths)
     return np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])
+
+
+@compiled()
+def rows_of(offsets: Ints, students: Ints) -> tuple[Ints, Ints]:
+    """The offsets that some students have by themselves, and their rows among all."""
+    taken = np.zeros(len(students) + 1, np.int64)
+    for place, student in enumerate(students):
+        taken[place + 1] = taken[place] + offsets[student + 1] - offsets[student]
+    rows = np.empty(taken[-1], np.int64)
+    for place, student in enumerate(students):
+        for step in range(taken[place + 1] - taken[place]):
+            rows[taken[place] + step] = offsets[student] + step
+    return taken, rows
 
 
 @dataclass(frozen=True)
@@ -49,9 +65,8 @@ class Histories:
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def take(self, students: Ints) -> Self:
-        lengths = self.offsets[students + 1] - self.offsets[students]
-        rows = ranges(self.offsets[students], lengths)
-        return type(self)(offsets_of(lengths), self.tokens[rows], self.starts[rows])
+        offsets, rows = rows_of(self.offsets, students)
+        return type(self)(offsets, self.tokens[rows], self.starts[rows])
 
     def ends(self, lengths: Ints) -> Self:
         """The last `lengths` responses of each student."""
@@ -103,7 +118,7 @@ class Queries(NamedTuple):
     states: Ints
     skills: NDArray[np.int32]
     mask_starts: NDArray[np.int32] | None = None
-    masks: NDArray[np.float32] | None = None
+    masks: Floats | None = None
 
     @classmethod
     def none(cls) -> "Queries":
@@ -131,3 +146,10 @@ class Weights(NamedTuple):
     def state_size(self) -> int:
         """A state is `h` for a GRU, and `h` then `c` for an LSTM."""
         return self.hidden * (2 if self.is_lstm else 1)
+
+
+Backward = Callable[[Floats, "Tensor | None"], tuple[Weights, "Tensor | None"]]
+"""From the gradients of the logits and the final states, those of the weights and the starting states.
+
+It may be called once. Both states' gradients are None where the students started from zero.
+"""

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
-from numpy.typing import NDArray
 
+from kqn_dist.model.batch import Floats
 from kqn_dist.model.cells import gru_backward, gru_forward, lstm_backward, lstm_forward
 from kqn_dist.model.jit import compiled
 from kqn_dist.model.matmul import PANEL, matmul
+from kqn_dist.model.planning import Work
 from kqn_dist.model.simd import WIDTH, at, load, pointer, splat, store, total
 
 LANES = 48
+LINE = 16  # floats in a cache line
 _GRADIENT_ROWS = 96  # tape rows per update of the recurrent gradient: they are still in cache
-
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int64]
 
 
 class Packed(NamedTuple):
@@ -32,70 +31,36 @@ class Packed(NamedTuple):
     readout_bias: Floats
 
 
-class Work(NamedTuple):
-    """A batch, with its students dealt to threads and its queries chained by the state they read."""
-
-    tokens: NDArray[np.int32]
-    offsets: Ints
-    students: Ints  # thread by thread, longest first
-    bounds: Ints  # each thread's range of `students`
-    tape_starts: Ints  # each thread's first tape row
-    first_query: NDArray[np.int32]  # by state; -1 for none
-    next_query: NDArray[np.int32]
-    skills: NDArray[np.int32]
-    mask_starts: NDArray[np.int32]
-    masks: Floats
-
-
-class Gradients(NamedTuple):
-    """The gradients of `Weights`, with one copy per thread. The recurrent one is transposed."""
-
-    inputs: Floats
-    recurrent: Floats
-    candidate_bias: Floats
-    readout: Floats
-    readout_bias: Floats
+@compiled()
+def aligned(count: int) -> Floats:
+    """Uninitialised floats that start on a cache line, as NumPy's do not."""
+    memory = np.empty(count + LINE, np.float32)
+    skipped = -(np.int64(memory.ctypes.data) // 4) % LINE
+    return memory[skipped : skipped + count]
 
 
 @compiled()
-def deal(offsets: Ints, hands: int) -> tuple[Ints, Ints, Ints]:
-    """Deal students to `hands` of about equal work: `students`, `bounds` and `tape_starts`."""
-    lengths = offsets[1:] - offsets[:-1]
-    longest_first = np.argsort(-lengths, kind="mergesort")
-    loads = np.zeros(hands + 1, np.int64)
-    counts = np.zeros(hands + 1, np.int64)
-    hand_of = np.empty(len(lengths), np.int64)
-    for student in longest_first:
-        hand = np.argmin(loads[1:])
-        hand_of[student] = hand
-        loads[hand + 1] += lengths[student]
-        counts[hand + 1] += 1
-    bounds = np.cumsum(counts)
-    students, free = np.empty_like(hand_of), bounds.copy()
-    for student in longest_first:
-        students[free[hand_of[student]]] = student
-        free[hand_of[student]] += 1
-    return students, bounds, np.cumsum(loads)
+def pack(matrix: Floats, transposed: bool) -> Floats:
+    """`matrix` or its transpose, laid out as `matmul` reads its right side fastest."""
+    rows, columns = matrix.shape
+    panels = aligned(matrix.size)
+    source, target = pointer(matrix), pointer(panels)
+    if transposed:
+        for first in range(0, rows, PANEL):
+            for k in range(columns):
+                for j in range(PANEL):
+                    target[first * columns + k * PANEL + j] = source[(first + j) * columns + k]
+    else:
+        for first in range(0, columns, PANEL):
+            for k in range(rows):
+                _copy(at(source, k * columns + first), at(target, first * rows + k * PANEL), PANEL)
+    return panels
 
 
-@compiled()
-def chain(states: Ints, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Link the queries that read each of `count` states: `first_query` and `next_query`."""
-    first = np.full(count, -1, np.int32)
-    following = np.empty(len(states), np.int32)
-    for query in range(len(states)):
-        following[query] = first[states[query]]
-        first[states[query]] = query
-    return first, following
-
-
-@compiled()
-def pack(matrix: Floats, panels: Floats) -> None:
-    """Lay `matrix` out as `matmul` reads its right side fastest."""
-    for panel in range(panels.shape[0]):
-        for k in range(matrix.shape[0]):
-            for j in range(PANEL):
-                panels[panel, k, j] = matrix[k, panel * PANEL + j]
+@compiled(forceinline=True)
+def _clear(target: Any, count: int) -> None:
+    for j in range(0, count, WIDTH):
+        store(target, j, splat(0.0))
 
 
 @compiled(forceinline=True)
@@ -173,10 +138,11 @@ def forward(
             for lane in range(active - 1, -1, -1):
                 student, h = students[first + lane], at(rows, lane * stride + 4 * n)
                 _answer(weights, work, offsets[student] + student + step, h, logits)
-                if offsets[student] + step == offsets[student + 1]:
+                if step == work.steps[student]:
                     _copy(h, at(pointer(state), student * width), width)
                     active -= 1
-            panels, shape = pointer(weights.panels), (active, n, gates)
+            # With no depth, the product is just zeros.
+            panels, shape = pointer(weights.panels), (active, n if step or not work.from_zero else 0, gates)
             matmul(at(rows, 4 * n), stride, 1, panels, n * PANEL, PANEL, rows, stride, shape, False)
             for lane in range(active):
                 token = at(inputs, work.tokens[offsets[students[first + lane]] + step] * gates)
@@ -196,26 +162,27 @@ def backward(
     d_logits: Floats,
     tape: Floats,
     lanes: Floats,
-    out: Gradients,
+    out: Floats,
 ) -> None:
     """Retrace `forward`, using up the tape. `weights.panels` holds the untransposed matrix here.
 
-    `d_state` comes in as the gradient of the final state and leaves as that of the starting one.
+    `d_state` comes in as the gradient of the final state and leaves as that of the starting one,
+    unless that is zero. `out[thread]` receives the gradients of `Weights`, end to end.
     """
     n, gates = weights.readout.shape[1], weights.inputs.shape[1]
     width, stride = final.shape[1], lanes.shape[2]
-    out.inputs[thread] = out.recurrent[thread] = out.readout[thread] = 0
-    out.candidate_bias[thread] = out.readout_bias[thread] = 0
     d_rows = at(pointer(lanes), thread * LANES * stride)
-    d_inputs, d_bias = pointer(out.inputs[thread]), pointer(out.candidate_bias[thread])
-    d_recurrent = pointer(out.recurrent[thread])
-    d_readout = (pointer(out.readout[thread]), pointer(out.readout_bias[thread]))
+    d_inputs = pointer(out[thread])
+    d_recurrent = at(d_inputs, weights.inputs.size)
+    d_bias = at(d_recurrent, gates * n)
+    d_readout = (at(d_bias, n), at(d_bias, n + weights.readout.size))
+    _clear(d_inputs, out.shape[1])
     students, offsets = work.students, work.offsets
     low, high = work.bounds[thread], work.bounds[thread + 1]
     taped = unsummed = work.tape_starts[thread + 1]
     for first in range(low + (high - low - 1) // LANES * LANES, low - 1, -LANES):
         count, active = min(LANES, high - first), 0
-        for step in range(offsets[students[first] + 1] - offsets[students[first]], -1, -1):
+        for step in range(work.steps[students[first]], -1, -1):
             taped -= active
             rows = at(pointer(tape), taped * stride)
             for lane in range(active - 1, -1, -1):
@@ -225,17 +192,20 @@ def backward(
                     lstm_backward(n, row, d_row, d_token)
                 else:
                     gru_backward(n, row, d_row, d_token, d_bias)
-            panels, shape = pointer(weights.panels), (active, gates, n)
-            matmul(rows, stride, 1, panels, gates * PANEL, PANEL, d_rows, stride, shape, True)
-            if unsummed - taped >= _GRADIENT_ROWS or step == 0:
-                h, shape = at(rows, 4 * n), (n, unsummed - taped, gates)
-                matmul(h, 1, stride, rows, PANEL, stride, d_recurrent, gates, shape, True)
+            if step or not work.from_zero:
+                panels, shape = pointer(weights.panels), (active, gates, n)
+                matmul(rows, stride, 1, panels, gates * PANEL, PANEL, d_rows, stride, shape, True)
+                if unsummed - taped >= _GRADIENT_ROWS or step == work.from_zero:  # the last that counts
+                    h, shape = at(rows, 4 * n), (gates, unsummed - taped, n)
+                    matmul(rows, 1, stride, h, PANEL, stride, d_recurrent, n, shape, True)
+                    unsummed = taped
+            else:
                 unsummed = taped
             for lane in range(count):
                 student, d_row = students[first + lane], at(d_rows, lane * stride)
                 h = at(rows, lane * stride + 4 * n)
                 if lane >= active:
-                    if offsets[student] + step != offsets[student + 1]:
+                    if step != work.steps[student]:
                         break
                     h = at(pointer(final), student * width)
                     _copy(at(pointer(d_state), student * width), d_row, width)
@@ -245,6 +215,16 @@ def backward(
         for lane in range(count):
             start = at(pointer(d_state), students[first + lane] * width)
             _copy(at(d_rows, lane * stride), start, width)
+
+
+@compiled(_nrt=False)
+def _add_up(thread: int, out: Floats) -> None:
+    """Add one thread's share of each later row to the first."""
+    lines, first = out.shape[1] // LINE, pointer(out)
+    for other in range(1, len(out)):
+        row = pointer(out[other])
+        for j in range(thread * lines // len(out) * LINE, (thread + 1) * lines // len(out) * LINE, WIDTH):
+            store(first, j, load(first, j) + load(row, j))
 
 
 @compiled(parallel=True)
@@ -264,10 +244,12 @@ def backward_threads(
     d_logits: Floats,
     tape: Floats,
     lanes: Floats,
-    out: Gradients,
+    out: Floats,
 ) -> None:
     for thread in prange(len(lanes)):
         backward(np.int64(thread), weights, work, final, d_state, d_logits, tape, lanes, out)  # type: ignore[arg-type]
+    for thread in prange(len(lanes)):
+        _add_up(np.int64(thread), out)  # type: ignore[arg-type]
 
 
 @compiled()

@@ -11,12 +11,12 @@ skill. Methods take the skills that are needed, or None for all.
 Weights start as in TensorFlow, which the paper used: Glorot-uniform, with gates biased to remember.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
-from torch.nn.functional import embedding, relu
+from torch.nn.functional import linear
 
 from kqn_dist.model.batch import Weights
 
@@ -24,8 +24,7 @@ _GATE_BIASES = {"lstm": (0.0, 1.0, 0.0, 0.0), "gru": (1.0, 1.0, 0.0)}
 
 
 def rows(table: Tensor, skills: Tensor | None) -> Tensor:
-    """Rows of a table. Their gradient is sparse, so unused skills cost nothing."""
-    return table if skills is None else embedding(skills, table, sparse=True)
+    return table if skills is None else table.index_select(0, skills)
 
 
 def glorot(*shape: int, fans: int | None = None) -> nn.Parameter:
@@ -37,6 +36,14 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     layer.weight, layer.bias = glorot(outputs, inputs), nn.Parameter(torch.zeros(outputs))
     return layer
+
+
+class SkillLayers(NamedTuple):
+    """Skill vectors, and what the way back through the skill encoder needs."""
+
+    vectors: Tensor
+    hidden: Tensor
+    norms: Tensor
 
 
 class Network(nn.Module):
@@ -58,13 +65,13 @@ class Network(nn.Module):
         """The weights and bias that turn `h` into the logit of each skill vector."""
         raise NotImplementedError
 
-    def weights(
-        self, skills: Tensor | None = None, shared: Callable[[Tensor, Tensor], Tensor] | None = None
-    ) -> Weights:
-        """For training, `shared` may add to the gate bias, given that and the skill vectors."""
-        vectors, bias = self.skill_vectors(skills), self.gate_bias
-        inputs = rows(self.response_rows, skills).view(-1, 2, len(bias))
-        inputs = (inputs + (shared(bias, vectors) if shared else bias)).view(-1, len(bias))
+    def weights(self) -> Weights:
+        return self.assemble(None, self.skill_vectors(), self.gate_bias)
+
+    def assemble(self, skills: Tensor | None, vectors: Tensor, bias: Tensor) -> Weights:
+        """The weights for `skills`, from their vectors and the bias of their responses' gates."""
+        gates = bias.shape[-1]
+        inputs = (rows(self.response_rows, skills).view(-1, 2, gates) + bias).view(-1, gates)
         return Weights(inputs, self.recurrent, self.candidate_bias, *self.readout(vectors))
 
 
@@ -85,10 +92,14 @@ class KQN(Network):
         network.load_state_dict(tensors)
         return network
 
+    def skill_layers(self, skills: Tensor | None) -> SkillLayers:
+        hidden = (rows(self.skill_rows, skills) + self.skill_bias).relu_()
+        output = linear(hidden, self.skill_output.weight, self.skill_output.bias).relu_()
+        norms = vector_norm(output, dim=1, keepdim=True).clamp_min(1e-12)
+        return SkillLayers(output / norms, hidden, norms)
+
     def skill_vectors(self, skills: Tensor | None = None) -> Tensor:
-        hidden = relu(rows(self.skill_rows, skills) + self.skill_bias)
-        output = relu(self.skill_output(hidden))
-        return output / vector_norm(output, dim=1, keepdim=True).clamp_min(1e-12)  # type: ignore[no-any-return]
+        return self.skill_layers(skills).vectors
 
     def readout(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """KS · s = h · (Wᵀs) + b · s, so the projection runs once a skill, not once a response."""

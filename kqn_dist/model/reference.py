@@ -7,17 +7,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kqn_dist.model.batch import Ints, Queries, Weights, offsets_of, ranges
+from kqn_dist.model.batch import Backward, Floats, Ints, Queries, Weights, offsets_of, ranges
 
 
 def recur(
-    weights: Weights, tokens: NDArray[np.int32], offsets: Ints, queries: Queries, state: Tensor
+    weights: Weights, tokens: NDArray[np.int32], offsets: Ints, queries: Queries, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """See `recurrence.run`."""
+    """See `recurrence.Backend`."""
     hidden, students = weights.hidden, len(offsets) - 1
+    if state is None:
+        state = weights.inputs.new_zeros(students, weights.state_size)
 
     def placed(array: NDArray[np.generic]) -> Tensor:
-        return torch.as_tensor(array, device=state.device)
+        return torch.as_tensor(array, device=weights.inputs.device)
 
     # PyTorch packs by time step, longest student first, and takes no empty history.
     lengths = np.diff(offsets)
@@ -40,6 +42,25 @@ def recur(
         h = h * placed(queries.masks).unfold(0, hidden, 1)[placed(queries.mask_starts)]
     skills = placed(queries.skills)
     return (h * weights.readout[skills]).sum(1) + weights.readout_bias[skills], final
+
+
+def record(
+    weights: Weights, tokens: NDArray[np.int32], offsets: Ints, queries: Queries, state: Tensor | None
+) -> tuple[Floats, Backward]:
+    """See `recurrence.Backend`."""
+    leaves = [tensor.detach().requires_grad_() for tensor in (*weights, state) if tensor is not None]
+    with torch.enable_grad():
+        start = None if state is None else leaves[-1]
+        logits, final = recur(Weights(*leaves[: len(weights)]), tokens, offsets, queries, start)
+
+    def backward(d_logits: Floats, d_final: Tensor | None) -> tuple[Weights, Tensor | None]:
+        outputs, given = [logits], [torch.as_tensor(d_logits, device=logits.device)]
+        if d_final is not None:
+            outputs, given = [*outputs, final], [*given, d_final]
+        found = torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
+        return Weights(*found[: len(weights)]), None if state is None else found[-1]
+
+    return logits.numpy(force=True), backward
 
 
 def _rnn(weights: Weights, inputs: Tensor, batch_sizes: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

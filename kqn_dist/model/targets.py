@@ -7,11 +7,9 @@ into its own prediction. An attempt's logit is the mean of its skills' logits.
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from kqn_dist.model.batch import Histories, Ints, Queries
+from kqn_dist.model.batch import Floats, Histories, Ints, Queries
 from kqn_dist.model.jit import compiled
 
 
@@ -46,7 +44,7 @@ class Targets(NamedTuple):
 
     queries: Queries
     target_of: Ints  # by query
-    shares: NDArray[np.float32]  # by query: one over its attempt's number of skills
+    shares: Floats  # by query: one over its attempt's number of skills
     count: int  # type: ignore[assignment]
 
     @classmethod
@@ -55,13 +53,15 @@ class Targets(NamedTuple):
         target_of, skills, shares = _expand(histories.tokens, attempts.bounds, about)
         return cls(Queries(states[target_of], skills), target_of, shares, len(about))
 
-    def pool(self, logits: Tensor) -> Tensor:
+    def pool(self, logits: Floats) -> Floats:
         """Each attempt's logit, from those of its queries."""
         if len(logits) == self.count:
             return logits
-        shares = torch.as_tensor(self.shares, device=logits.device)
-        index = torch.as_tensor(self.target_of, device=logits.device)
-        return logits.new_zeros(self.count).index_add(0, index, logits * shares)
+        return np.bincount(self.target_of, logits * self.shares, self.count).astype(np.float32)
+
+    def spread(self, gradient: Floats) -> Floats:
+        """The gradient of the queries' logits, from that of `pool`'s."""
+        return gradient if len(self.shares) == self.count else gradient[self.target_of] * self.shares
 
 
 @compiled()
@@ -87,9 +87,7 @@ def _attempts(
 
 
 @compiled()
-def _expand(
-    tokens: NDArray[np.int32], bounds: Ints, about: Ints
-) -> tuple[Ints, NDArray[np.int32], NDArray[np.float32]]:
+def _expand(tokens: NDArray[np.int32], bounds: Ints, about: Ints) -> tuple[Ints, NDArray[np.int32], Floats]:
     count = 0
     for attempt in about:
         count += bounds[attempt + 1] - bounds[attempt]

@@ -5,7 +5,8 @@ import torch
 
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.errors import InputError
-from kqn_dist.scoring.scorer import Codes, Floats, Scorer
+from kqn_dist.model.batch import Floats
+from kqn_dist.scoring.scorer import Codes, Scorer
 from kqn_dist.scoring.writing import write_table
 from kqn_dist.storage import Location, parquet_bytes
 

@@ -17,12 +17,12 @@ from kqn_dist.data.dataset import Dataset, checksum, codes_in, vocabulary_of
 from kqn_dist.data.preparing import write_shard
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.errors import InputError
-from kqn_dist.model.batch import Ints, offsets_of, ranges
+from kqn_dist.model.batch import Floats, Ints, offsets_of, ranges
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.scoring import groups, results
 from kqn_dist.scoring.merging import merge
 from kqn_dist.scoring.results import Earlier
-from kqn_dist.scoring.scorer import Floats, Scorer, attempt_logits, choose_skills
+from kqn_dist.scoring.scorer import Scorer, attempt_logits, choose_skills
 from kqn_dist.scoring.writing import SPREADSHEET_ROWS, write_table
 from kqn_dist.storage import Location
 from kqn_dist.training import metrics

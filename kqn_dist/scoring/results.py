@@ -15,8 +15,8 @@ from kqn_dist.data.attempts import Evidence
 from kqn_dist.data.dataset import Dataset, read_checked
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.errors import InputError
+from kqn_dist.model.batch import Floats
 from kqn_dist.publishing import Format
-from kqn_dist.scoring.scorer import Floats
 from kqn_dist.storage import Location, parquet_bytes
 
 SCORES = Format("score result", 1)

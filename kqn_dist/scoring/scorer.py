@@ -14,11 +14,10 @@ from kqn_dist.data.dataset import codes_in
 from kqn_dist.data.shards import Shard
 from kqn_dist.errors import InputError
 from kqn_dist.model import recurrence
-from kqn_dist.model.batch import Histories, Queries, offsets_of
+from kqn_dist.model.batch import Floats, Histories, Queries, offsets_of
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.training.metrics import probabilities
 
-Floats = NDArray[np.float32]
 Codes = NDArray[np.int32]
 
 _CELLS = 2**20  # students times skills held at once
@@ -100,7 +99,6 @@ class Scorer:
         self.model, self._vocabulary = model, vocabulary
         self._codes = codes_in(vocabulary, model.skill_ids)
 
-    @torch.no_grad()
     def advance(
         self, histories: Histories, state: Floats | None = None, predict: bool = True
     ) -> tuple[Floats, Floats]:

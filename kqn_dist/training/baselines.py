@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from kqn_dist.model.batch import Histories, offsets_of
@@ -57,7 +56,7 @@ def _auc(test: Corpus, predict: Callable[[Histories], NDArray[Any]]) -> float | 
         if len(chunk.tokens):
             attempts = Attempts.of(chunk)
             targets = Targets.ask(chunk, attempts, attempts.states_before, np.arange(len(attempts.students)))
-            pooled = targets.pool(torch.as_tensor(predict(chunk), dtype=torch.float32)).numpy()
+            pooled = targets.pool(predict(chunk).astype(np.float32))
             logits.append(pooled[attempts.positions > 0])
             answers.append(attempts.correct[attempts.positions > 0])
     return metrics.auc(np.concatenate(logits), np.concatenate(answers))

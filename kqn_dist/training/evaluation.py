@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from kqn_dist.model import recurrence
@@ -34,7 +33,6 @@ class Predictions:
     wrong_moves: Answers
 
 
-@torch.no_grad()
 def predict(weights: Weights, chunks: Iterable[Histories]) -> Predictions:
     rng, parts, students = np.random.default_rng(0), [], 0
     for chunk in chunks:
@@ -52,18 +50,18 @@ def predict(weights: Weights, chunks: Iterable[Histories]) -> Predictions:
             np.concatenate([targets.queries.states for targets in asked]),
             np.concatenate([targets.queries.skills for targets in asked]),
         )
-        logits = recurrence.run(weights, chunk, queries)[0].cpu()
-        now, after, ahead = logits.split([len(targets.shares) for targets in asked])
-        move = (after.sigmoid() - now.sigmoid()).numpy()
+        logits = recurrence.run(weights, chunk, queries)[0].numpy(force=True)
+        now, after, ahead = np.split(logits, np.cumsum([len(targets.shares) for targets in asked[:-1]]))
+        move = metrics.probabilities(after) - metrics.probabilities(now)
         parts.append(
             (
-                asked[0].pool(now).numpy().copy(),
+                asked[0].pool(now).copy(),
                 attempts.correct,
                 (attempts.students + students).astype(np.int32),
                 attempts.positions.astype(np.int32),
-                asked[2].pool(ahead).numpy().copy(),
+                asked[2].pool(ahead).copy(),
                 attempts.correct[later],
-                now.numpy().copy(),
+                now.copy(),
                 chunk.tokens,
                 np.where(chunk.tokens & 1, -move, move) > WRONG_MOVE,
             )

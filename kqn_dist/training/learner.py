@@ -1,7 +1,6 @@
 """What the optimiser sees: a network, and input weights that all of its skills share."""
 
 import copy
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from kqn_dist.model.batch import Weights
 from kqn_dist.model.network import DKT, KQN, Network, rows
 from kqn_dist.settings import Settings
 
-_VECTOR_GAIN = 3.0  # a unit vector's entries are small beside a one-hot's, so they would learn slowly
+VECTOR_GAIN = 3.0  # a unit vector's entries are small beside a one-hot's, so they would learn slowly
 
 
 class Learner(nn.Module):
@@ -56,8 +55,16 @@ class Learner(nn.Module):
         if self.projection is not None:
             self.projection.zero_()
 
-    def weights(self, skills: Tensor | None = None) -> Weights:
-        return self.network.weights(skills, partial(self._shared, skills))
+    def weights(self) -> Weights:
+        return self.assemble(None, self.network.skill_vectors())
+
+    def assemble(self, skills: Tensor | None, vectors: Tensor) -> Weights:
+        network = self.network
+        return network.assemble(skills, vectors, self._shared(skills, network.gate_bias, vectors))
+
+    def projected(self, skills: Tensor | None, vectors: Tensor) -> Tensor:
+        """The vectors that `projection` takes, given the network's own."""
+        return vectors if self.input_vectors is None else rows(self.input_vectors, skills)
 
     @torch.no_grad()
     def export(self) -> Network:
@@ -73,10 +80,8 @@ class Learner(nn.Module):
             bias = bias + self.answer_rows
         if self.projection is None:
             return bias
-        if self.input_vectors is not None:
-            vectors = rows(self.input_vectors, skills)
-        both = bias.expand(2, -1).flatten()
-        return torch.addmm(both, vectors, self.projection, alpha=_VECTOR_GAIN).view(len(vectors), 2, -1)
+        both, vectors = bias.expand(2, -1).flatten(), self.projected(skills, vectors)
+        return torch.addmm(both, vectors, self.projection, alpha=VECTOR_GAIN).view(len(vectors), 2, -1)
 
 
 def flatten(module: nn.Module) -> Tensor:

@@ -66,11 +66,13 @@ class Trainer:
         self._average = flatten(self._averaged) if settings.averaging else self._weights
         self._best = self._average.clone()
         self._moments = torch.zeros(2, len(self._weights), device=self._team.device)
+        self._means, self._squares = self._moments
         self._steps = torch.zeros((), device=self._team.device)
         # The last entry carries the loss, so one all-reduce serves both.
-        self._gradient = torch.zeros(len(self._weights) + 1, device=self._team.device)
+        self._message = torch.zeros(len(self._weights) + 1, device=self._team.device)
+        self._gradient, self._loss = self._message[:-1], self._message[-1]
         parameters = list(learner.parameters())
-        pieces = self._gradient[:-1].split([p.numel() for p in parameters])
+        pieces = self._gradient.split([p.numel() for p in parameters])
         for parameter, piece in zip(parameters, pieces, strict=True):
             parameter.grad = piece.view_as(parameter)
 
@@ -86,6 +88,7 @@ class Trainer:
             self.run_epoch()
         return self.best_network()
 
+    @torch.no_grad()
     def run_epoch(self) -> Epoch:
         started, number = time.perf_counter(), len(self.curve) + 1
         rng = np.random.default_rng([self.settings.seed, number])
@@ -136,19 +139,20 @@ class Trainer:
         seeds = rng.integers(2**63, size=len(batch), dtype=np.uint64)
         masks = objective.dropout_masks(settings, rng)
         mine, places = self._team.share(batch)
-        self._gradient.zero_()
         if len(mine.tokens):
-            loss = objective.summed_loss(self._learner, settings, mine, seeds[places], masks) / targets
-            loss.backward()
-            self._gradient[-1] = loss.detach()
-        self._team.add_up(self._gradient)
-        mean_loss = self._require_finite(float(self._gradient[-1]), "loss")
+            self._loss.fill_(
+                objective.mean_loss(self._learner, settings, mine, seeds[places], masks, targets)
+            )
+        else:
+            self._message.zero_()
+        self._team.add_up(self._message)
+        mean_loss = self._require_finite(self._loss.item(), "loss")
         # The functional form, because building a torch.optim optimiser imports torch._dynamo.
         adamw(
             [self._weights],
-            [self._gradient[:-1]],
-            [self._moments[0]],
-            [self._moments[1]],
+            [self._gradient],
+            [self._means],
+            [self._squares],
             [],
             [self._steps],
             fused=True,
@@ -166,7 +170,6 @@ class Trainer:
             self._average.lerp_(self._weights, 1 / max(window, 1))
         return mean_loss
 
-    @torch.no_grad()
     def _validate(self, valid: Corpus) -> tuple[float | None, float | None]:
         weights, logits, answers = self._averaged.weights(), [], []
         for chunk in valid:
@@ -174,7 +177,7 @@ class Trainer:
             attempts = Attempts.of(mine)
             about = np.flatnonzero(attempts.positions)
             targets = Targets.ask(mine, attempts, attempts.states_before[about], about)
-            logits.append(targets.pool(recurrence.run(weights, mine, targets.queries)[0]).cpu().numpy())
+            logits.append(targets.pool(recurrence.run(weights, mine, targets.queries)[0].numpy(force=True)))
             answers.append(attempts.correct[about])
         pooled = self._team.pool(np.concatenate(logits))
         correct = self._team.pool(np.concatenate(answers, dtype=np.float32)) > 0

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kqn_dist.model.batch import Histories, Ints
-from kqn_dist.model.kernels import deal
+from kqn_dist.model.planning import deal
 
 
 class Team:
@@ -19,7 +19,7 @@ class Team:
         """This worker's students, who may be none, and their places in `batch`."""
         if self.size == 1:
             return batch, np.arange(len(batch))
-        students, bounds, _ = deal(batch.offsets, self.size)
+        students, bounds, _ = deal(batch.lengths, self.size)
         mine = students[bounds[self.rank] : bounds[self.rank + 1]]
         return batch.take(mine), mine
 
