@@ -70,7 +70,7 @@ def plain_ray_data(source: str, out: str) -> float:
 def as_sequences(dataset: Dataset, folder: Path) -> None:
     folder.mkdir()
     for index, shard in enumerate(dataset):
-        histories = shard.histories()
+        histories = shard.histories
         tokens = (
             pl.DataFrame({"owner": histories.owners, "tokens": histories.tokens})
             .group_by("owner", maintain_order=True)
@@ -106,7 +106,7 @@ def population(bench: Bench) -> None:
             f"population-{students}", lambda path, log=log: kqn("prepare", log, "--out", path)
         )
         dataset = Dataset.open(Location.of(folder))
-        histories, scorer = dataset.shard(0).histories(), Scorer(saved, dataset.skills.ids)
+        histories, scorer = dataset.shard(0).histories, Scorer(saved, dataset.skills.ids)
         kernel = len(histories.tokens) / best_time(lambda: scorer.advance(histories))  # noqa: B023
         shutil.rmtree(out, ignore_errors=True)
         full = kqn("score", folder, "--model", model, "--out", out, "--address=local")

@@ -55,7 +55,7 @@ class Case:
 
     def __init__(self, data: object, rnn: str, size: int) -> None:
         dataset = read_log(data, ReadOptions())
-        self.histories: Histories = dataset.shard(0).histories()
+        self.histories: Histories = dataset.shard(0).histories
         self.skills, self.responses = int(self.histories.tokens.max()) // 2 + 1, len(self.histories.tokens)
         if dataset.skills.ids[-1].startswith("k"):  # the model has every simulated skill, answered or not
             self.skills = int(dataset.skills.ids[-1][1:])

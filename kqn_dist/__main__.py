@@ -1,3 +1,19 @@
-from kqn_dist.cli.app import app
+"""The `kqn-dist` process."""
 
-app(prog_name="kqn-dist")
+import gc
+
+
+def main() -> None:
+    # PyTorch and MLflow load a million objects that stay to the end. Searching them for cycles,
+    # while they load and again at exit, would take a quarter of a small command's time.
+    gc.set_threshold(50_000)
+    from kqn_dist.cli.app import app
+
+    try:
+        app(prog_name="kqn-dist")
+    finally:
+        gc.freeze()
+
+
+if __name__ == "__main__":
+    main()

@@ -92,7 +92,7 @@ def attempts(data, **options):
     """Each student's attempts in order, as text such as "a+b:1 c:0"."""
     dataset, found = read(data, **options), {}
     for shard in dataset:
-        students = shard.students["student_id"].gather(shard.histories().owners)
+        students = shard.students["student_id"].gather(shard.histories.owners)
         for student, (skill, correct, opens) in zip(
             students, shard.rows.select("skill", "correct", "start").rows(), strict=True
         ):

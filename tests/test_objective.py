@@ -67,7 +67,7 @@ def test_the_loss_and_its_gradient_equal_autograds(values, options, many_skills)
     log = (
         pl.concat(simulation.simulate(400, 600, mean_length=12)) if many_skills else multi_skill_log(9, 12, 0)
     )
-    settings, batch = Settings.of(TINY | values), read(log).shard(0).histories().take(np.arange(9))
+    settings, batch = Settings.of(TINY | values), read(log).shard(0).histories.take(np.arange(9))
     learner = Learner.new(settings, 600 if many_skills or options else 40, **options)
     seeds, masks = (
         np.arange(9, dtype=np.uint64) << 20,
@@ -88,7 +88,7 @@ def test_the_loss_and_its_gradient_equal_autograds(values, options, many_skills)
 @torch.no_grad()
 def test_the_paper_recipe_is_the_papers_loss(log):
     settings = Settings.of(TINY | {"recipe": "paper", "dropout": 0})
-    batch, learner = read(log).shard(0).histories(), Learner.new(settings, 12)
+    batch, learner = read(log).shard(0).histories, Learner.new(settings, 12)
     seeds, masks = (
         np.zeros(len(batch), np.uint64),
         objective.dropout_masks(settings, np.random.default_rng(0)),

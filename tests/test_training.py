@@ -126,7 +126,7 @@ def test_streamed_epochs_see_every_student_once_in_a_new_order(log_file, monkeyp
         return [t.tobytes() for batch in batches for t in np.split(batch.tokens, batch.offsets[1:-1])]
 
     first, second = (histories(students.batches(16, np.random.default_rng(seed))) for seed in (0, 1))
-    assert sorted(first) == sorted(second) == sorted(histories(shard.histories() for shard in dataset))
+    assert sorted(first) == sorted(second) == sorted(histories(shard.histories for shard in dataset))
     assert set(first[:50]) != set(second[:50])
     assert "_whole" not in vars(students)
 
@@ -153,7 +153,7 @@ def test_the_auc_interval_resamples_students_not_answers():
 
 
 def test_later_auc_and_wrong_moves_match_a_plain_count(model, log):
-    batch = read(log).shard(0).histories()
+    batch = read(log).shard(0).histories
     measures = evaluation.summarise(evaluation.predict(model.saved.weights, [batch]))
     states = len(batch.tokens) + len(batch)
     every = Queries(np.repeat(np.arange(states), 12), np.tile(np.arange(12, dtype=np.int32), states))

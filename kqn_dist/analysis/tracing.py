@@ -28,7 +28,7 @@ def trace_of(model: SavedModel, dataset: Dataset, student: str, wanted: Sequence
     if place is None:
         example = "".join(f" Its ids look like '{known}'." for known in shard.students["student_id"][:1])
         raise InputError(f"The log has no student '{student}'.{example}")
-    history = shard.histories().take(np.array([place])).recode(dataset.skills.codes_in(model.skill_ids))
+    history = shard.histories.take(np.array([place])).recode(dataset.skills.codes_in(model.skill_ids))
     if not len(history.tokens):
         raise InputError(f"The model knows none of the skills of student '{student}'.")
     practised, first, counts = np.unique(history.tokens >> 1, return_index=True, return_counts=True)

@@ -74,12 +74,35 @@ def time_columns(rows: pl.DataFrame) -> list[str]:
 
 def in_order(rows: pl.DataFrame) -> pl.DataFrame:
     """By student, then time. Ties keep their order."""
-    students = rows["student"].to_numpy()
-    keys = [rows[name].to_numpy() for name in time_columns(rows)]
+    students = rows["student"].to_numpy().astype(np.int32, copy=False)
+    keys = [rows[name].to_numpy().astype(np.int64, copy=False) for name in time_columns(rows)]
     places = np.arange(len(rows))
-    for key in (*reversed(keys), students):
-        places = _sort_by(key.astype(np.int64), places)
-    return rows[places]
+    if len(keys) == 2 or (keys and not _rises_for_each(students, keys[0])):
+        for key in reversed(keys):
+            places = _sort_by(key, places)
+    return rows[_by_student(students, places)]
+
+
+@compiled()
+def _rises_for_each(students: NDArray[np.int32], times: NDArray[np.int64]) -> bool:
+    """Whether no student's times go back, as in most exports."""
+    latest = np.full(students.max() + 1 if len(students) else 0, np.iinfo(np.int64).min)
+    for row, student in enumerate(students):
+        if times[row] < latest[student]:
+            return False
+        latest[student] = times[row]
+    return True
+
+
+@compiled()
+def _by_student(students: NDArray[np.int32], places: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """`places`, stably sorted by student: a counting sort."""
+    counts = np.bincount(students)
+    free, result = np.cumsum(counts) - counts, np.empty(len(places), np.uint32)
+    for place in places:
+        result[free[students[place]]] = place
+        free[students[place]] += 1
+    return result
 
 
 @compiled()
@@ -110,8 +133,16 @@ def same_as_before(*names: str) -> pl.Expr:
     return pl.all_horizontal(pl.col(name).eq_missing(pl.col(name).shift()) for name in names)
 
 
-def count_ties(rows: pl.DataFrame) -> Evidence:
+def _may_tie(rows: pl.DataFrame) -> bool:
+    """A quick look, which spares most logs the search for ties."""
     if "order" not in rows:
+        return False
+    students, times = rows["student"].to_numpy(), rows["order"].to_numpy()
+    return bool(((times[1:] == times[:-1]) & (students[1:] == students[:-1])).any())
+
+
+def count_ties(rows: pl.DataFrame) -> Evidence:
+    if not _may_tie(rows):
         return Evidence()
     tied = same_as_before("student", *time_columns(rows))
     ties, split = rows.select(tied.sum(), split=(tied & ~same_as_before("correct")).sum()).row(0)
@@ -129,17 +160,17 @@ def join(rows: pl.DataFrame, rule: str | None) -> Joined:
         if count := int(np.count_nonzero((places != first) & ~repeated[places])):
             merged[name] = count
 
-    numbered = rows.with_columns(index=index)
     if "attempt" in rows:
         loose = (rows["attempt"].fill_null("") == "").to_numpy()
-        shared = _by_id(numbered.filter(~loose))
+        shared = _by_id(rows.with_columns(index=index).filter(~loose))
         repeated[shared["index"].to_numpy()] = shared["repeated"].to_numpy()
         lead(BY_ID, shared["index"].to_numpy(), shared["leader"].to_numpy())
     if rule == BY_CELL and "joined" in rows:
         follows = rows.select(pl.col("joined").fill_null(False) & same_as_before("student")).to_series()
         first = np.maximum.accumulate(np.where(follows.to_numpy(), 0, index))
         lead(BY_CELL, index[loose], first[loose])
-    elif rule not in (None, BY_CELL):
+    elif rule == BY_ITEM or (rule in (BY_TIME, BY_ITEM_AND_TIME) and _may_tie(rows)):
+        numbered = rows.with_columns(index=index)
         shared = _by_rule(numbered if loose.all() else numbered.filter(loose), rule)
         lead(rule, shared["index"].to_numpy(), shared["leader"].to_numpy())
 

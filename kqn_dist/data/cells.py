@@ -69,6 +69,17 @@ def distinct(column: Any) -> tuple[NDArray[np.int32], Any]:
     return encoded.indices.to_numpy(), text(encoded.dictionary)
 
 
+def numbered(texts: Any) -> tuple[NDArray[np.int32], Any]:
+    """`text` as codes into its distinct values. Where values come in runs, each run is looked up once."""
+    head = texts[:1000]
+    if pc.sum(pc.equal(head[1:], head[:-1]), min_count=0).as_py() <= len(head) / 2:
+        encoded = texts.dictionary_encode()
+        return encoded.indices.to_numpy(), encoded.dictionary
+    firsts = np.append(0, np.flatnonzero(pc.not_equal(texts[1:], texts[:-1])) + 1)
+    encoded = texts.take(firsts).dictionary_encode()
+    return np.repeat(encoded.indices.to_numpy(), np.diff(firsts, append=len(texts))), encoded.dictionary
+
+
 def answers(values: Any, threshold: float | None) -> NDArray[np.int8]:
     """What each of a `text` array's values says about an answer."""
     meanings = []

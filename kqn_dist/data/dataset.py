@@ -131,7 +131,7 @@ class Dataset:
 
     def _histories(self, codes: NDArray[np.int32], part: Part, index: int) -> Histories:
         shard = self.shard(index, ["skill", "correct", "start"])
-        histories = shard.histories()
+        histories = shard.histories
         if part != "all":
             histories = histories.take(np.flatnonzero(shard.is_validation() == (part == "valid")))
         pa.default_memory_pool().release_unused()

@@ -72,7 +72,7 @@ def read_log(data: Any, options: ReadOptions) -> Dataset:
         chunks, labels = reader.read_files(sources, options), [source.label for source in sources]
     else:
         chunks, labels = reader.read_table(_as_arrow(data), options), ["The table"]
-    cleaned = list(map(partial(clean, options=options, items=_items(options)), chunks))
+    cleaned = list(in_threads(partial(clean, options=options, items=_items(options)), chunks))
     survey = Survey.of(
         [found for _, found in cleaned], sum(len(rows) for rows, _ in cleaned), options, labels
     )

@@ -17,6 +17,7 @@ from kqn_dist.data.sources import Source
 from kqn_dist.errors import InputError
 
 CHUNK_ROWS = 2**20
+_TABLE_CHUNK_ROWS = 2**18  # nothing is spilled, so chunks can be small enough for every thread to get some
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def read_table(table: Any, options: ReadOptions) -> Iterator[Chunk]:
     if match is None:
         raise InputError(f"{name} has {layouts.explain_mismatch([header.names], options)}")
     for rows in _rows(header, match, name):
-        for first in range(0, len(rows), CHUNK_ROWS):
-            yield Chunk(_with_source(rows.slice(first, CHUNK_ROWS), 0), match, ",", {0: name})
+        for first in range(0, len(rows), _TABLE_CHUNK_ROWS):
+            yield Chunk(_with_source(rows.slice(first, _TABLE_CHUNK_ROWS), 0), match, ",", {0: name})
 
 
 def _with_source(table: Any, number: int) -> Any:

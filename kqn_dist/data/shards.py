@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class Shard:
     def lengths(self) -> NDArray[np.int64]:
         return self.students["responses"].to_numpy()
 
+    @cached_property
     def histories(self) -> Histories:
         tokens = 2 * self.rows["skill"].to_numpy() + self.rows["correct"].to_numpy()
         return Histories(offsets_of(self.lengths), tokens, self.rows["start"].to_numpy())
@@ -66,7 +68,7 @@ class Shard:
 
     def fingerprint(self, skill_hashes: NDArray[np.uint64]) -> tuple[int, int]:
         """Two sums over students of a hash of all that a model sees. Sums ignore the sharding."""
-        histories = self.histories()
+        histories = self.histories
         hashes = self.students["hash"].to_numpy().copy()
         _absorb(hashes, histories.offsets, histories.tokens, histories.starts, skill_hashes)
         return int(hashes.sum()), int(mix(hashes).sum())

@@ -112,20 +112,18 @@ class Survey:
         skills = np.concatenate(
             [self.recodings[number][table["skill"].to_numpy()] for number, table in pieces]
         )
-        ids = table["student"].combine_chunks().dictionary_encode()
-        students = pl.DataFrame({"student_id": ids.dictionary, "hash": cells.stable_hash(ids.dictionary)})
+        codes, ids = cells.numbered(table["student"].combine_chunks())
+        students = pl.DataFrame({"student_id": ids, "hash": cells.stable_hash(ids)})
         students = students.with_row_index().sort("hash", "student_id")
         rank = students["index"].arg_sort().to_numpy().astype(np.int32)
         rows = pl.DataFrame(table.drop_columns(["student", "skill"]))
-        rows, timeless = self._settle_order(
-            rows.with_columns(student=rank[ids.indices.to_numpy()], skill=skills)
-        )
+        rows, timeless = self._settle_order(rows.with_columns(student=rank[codes], skill=skills))
 
         rows = attempts.in_order(rows)
         ties, joined = attempts.count_ties(rows), attempts.join(rows, self.evidence.rule)
         lengths = np.bincount(joined.rows["student"].to_numpy(), minlength=len(students))
         check_history(lengths.max(initial=0))
-        students = students.drop("index").with_columns(responses=lengths).filter(pl.col("responses") > 0)
+        students = students.select("student_id", "hash", responses=lengths).filter(lengths > 0)
         shard = Shard(students, joined.rows.drop("student"))
         skill_hashes = cells.stable_hash(pa.array(self.findings.skills))
         return shard, Built(
@@ -241,12 +239,14 @@ def _check_drops(findings: Findings, rows: int, where: Sequence[str]) -> None:
 
 
 def _dropped(reason: str, rows: pl.DataFrame) -> dict[str, Drop]:
+    if rows.is_empty():
+        return {}
     places = rows.select("source", "line").unique()
-    return {reason: Drop.of(places["source"].to_numpy(), places["line"].to_numpy())} if len(places) else {}
+    return {reason: Drop.of(places["source"].to_numpy(), places["line"].to_numpy())}
 
 
 def _counts(shard: Shard) -> dict[str, dict[str, int]]:
-    histories, valid = shard.histories(), shard.is_validation()
+    histories, valid = shard.histories, shard.is_validation()
     firsts = histories.offsets[:-1]
     targets = histories.starts.copy()
     targets[firsts] = False

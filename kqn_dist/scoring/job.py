@@ -143,7 +143,7 @@ class Job:
         def write(table: str, tables: Any) -> None:
             write_table(draft / table / f"{part_name(index)}.{wishes.file_format}", tables)
 
-        histories = shard.histories()
+        histories = shard.histories
         logits, state = scorer.advance(histories.ends(shard.lengths - work.done), work.state)
         # Only the rows that both the model's pass and the news cover can be fresh.
         lengths = np.minimum(shard.lengths - work.done, news.lengths)
@@ -284,7 +284,7 @@ def _receipt(index: int) -> str:
 
 def _histogram(news: Shard, logits: Floats, attempts_before: Ints) -> list[int]:
     """Fresh attempts by probability and answer: enough to pool an AUC over shards."""
-    histories = news.histories()
+    histories = news.histories
     chosen = news.rows["fresh"].to_numpy().copy()
     chosen[histories.offsets[:-1][(attempts_before == 0) & (histories.lengths > 0)]] = False
     pooled = attempt_logits(histories, logits)

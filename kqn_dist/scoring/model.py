@@ -62,7 +62,7 @@ class Model:
         chosen = choose_skills(self.saved, None if skills is None else [str(skill) for skill in skills])
         frames = []
         for shard in dataset:
-            _, state = scorer.advance(shard.histories(), predict=False)
+            _, state = scorer.advance(shard.histories, predict=False)
             frames += [plain_frame(block.mastery()) for block in scorer.blocks(shard, state, chosen)]
         return pl.concat(frames)
 
@@ -70,7 +70,7 @@ class Model:
         """Each response's probability, from the student's state before its attempt."""
         dataset, scorer = self._read(data, options)
         return pl.concat(
-            scorer.predictions(s, scorer.advance(s.histories())[0], dataset.summary) for s in dataset
+            scorer.predictions(s, scorer.advance(s.histories)[0], dataset.summary) for s in dataset
         )
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:

@@ -158,7 +158,7 @@ class Scorer:
         attempts_before: NDArray[np.int64] | int = 0,
     ) -> pl.DataFrame:
         """A row a response, with the columns of the log (`summary`) that lead back to it."""
-        histories = shard.histories()
+        histories = shard.histories
         owners, counted = histories.owners, offsets_of(histories.starts)
         positions = counted[1:] - 1 - (counted[histories.offsets[:-1]] - attempts_before)[owners]
         probability = pooled = pl.Series(probabilities(logits), nan_to_null=True)
@@ -166,15 +166,15 @@ class Scorer:
             pooled = pl.Series(
                 probabilities(attempt_logits(histories, logits))[counted[1:] - 1], nan_to_null=True
             )
-        columns = {
-            "student_id": shard.students["student_id"].gather(owners),
+        columns: dict[str, pl.Series | pl.Expr] = {
+            "student_id": pl.lit(shard.students["student_id"]).gather(pl.Series(owners)),
             "position": pl.Series(positions),
-            "skill_id": pl.Series(self._vocabulary, dtype=pl.String).gather(shard.rows["skill"]),
-            "correct": shard.rows["correct"].cast(pl.Int8),
+            "skill_id": pl.lit(pl.Series(self._vocabulary, dtype=pl.String)).gather("skill"),
+            "correct": pl.col("correct").cast(pl.Int8),
             "probability": probability,
             "attempt_probability": pooled,
-            "source": pl.Series(summary["sources"]).gather(shard.rows["source"]),
-            "line": shard.rows["line"].cast(pl.Int64),
+            "source": pl.lit(pl.Series(summary["sources"])).gather("source"),
+            "line": pl.col("line").cast(pl.Int64),
         }
         for role, default in (
             ("item", "item_id"),
@@ -186,7 +186,9 @@ class Scorer:
             if role in shard.rows and not (role == "order" and name == summary["columns"].get("attempt")):
                 values = _order_values(shard.rows, summary["order"]) if role == "order" else shard.rows[role]
                 columns[f"log_{name}" if name in columns else name] = values
-        return pl.DataFrame(columns)
+        return shard.rows.select(
+            pl.lit(v).alias(k) if isinstance(v, pl.Series) else v.alias(k) for k, v in columns.items()
+        )
 
 
 def attempt_logits(histories: Histories, logits: Floats) -> Floats:
