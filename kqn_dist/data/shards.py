@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from kqn_dist.model.batch import Histories, offsets_of, ranges, rows_of
+from kqn_dist.model.batch import Histories, last_rows, offsets_of, rows_of
 from kqn_dist.model.hashing import mix
 from kqn_dist.model.jit import compiled
 from kqn_dist.storage import parquet_bytes
@@ -57,13 +57,14 @@ class Shard:
         return np.asarray(self.students["hash"].to_numpy() % np.uint64(5) == 0)
 
     def take(self, students: NDArray[np.int64]) -> "Shard":
+        """Some students, in ascending order."""
+        if len(students) == len(self.students):
+            return self
         return Shard(self.students[students], self.rows[rows_of(offsets_of(self.lengths), students)[1]])
 
     def ends(self, lengths: NDArray[np.int64]) -> "Shard":
         """The last `lengths` rows of each student."""
-        if lengths.sum() == len(self.rows):
-            return self
-        rows = ranges(offsets_of(self.lengths)[1:] - lengths, lengths)
+        rows = last_rows(offsets_of(self.lengths), lengths)
         return Shard(self.students.with_columns(responses=lengths), self.rows[rows])
 
     def fingerprint(self, skill_hashes: NDArray[np.uint64]) -> tuple[int, int]:

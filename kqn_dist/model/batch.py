@@ -27,6 +27,11 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])
 
 
+def last_rows(offsets: Ints, lengths: Ints) -> Ints | slice:
+    """The last `lengths` rows of each student."""
+    return slice(None) if lengths.sum() == offsets[-1] else ranges(offsets[1:] - lengths, lengths)
+
+
 @compiled()
 def rows_of(offsets: Ints, students: Ints) -> tuple[Ints, Ints]:
     """The offsets that some students have by themselves, and their rows among all."""
@@ -70,9 +75,7 @@ class Histories:
 
     def ends(self, lengths: Ints) -> Self:
         """The last `lengths` responses of each student."""
-        if lengths.sum() == len(self.tokens):
-            return self
-        rows = ranges(self.offsets[1:] - lengths, lengths)
+        rows = last_rows(self.offsets, lengths)
         return type(self)(offsets_of(lengths), self.tokens[rows], self.starts[rows])
 
     def chunks(self, responses: int) -> Iterator[Self]:

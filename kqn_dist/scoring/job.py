@@ -17,7 +17,7 @@ from kqn_dist.data.dataset import Dataset, checksum, codes_in, vocabulary_of
 from kqn_dist.data.preparing import write_shard
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.errors import InputError
-from kqn_dist.model.batch import Floats, Ints, offsets_of, ranges
+from kqn_dist.model.batch import Floats, Ints, last_rows, offsets_of
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.scoring import groups, results
 from kqn_dist.scoring.merging import merge
@@ -60,13 +60,13 @@ class Wishes:
 
 @dataclass(frozen=True)
 class _Pass:
-    """What one shard's students need tonight. The arrays have an entry a student."""
+    """What one shard's students need tonight."""
 
     shard: Shard  # whole histories
     state: Floats
-    done: Ints  # rows that `state` has seen
-    news: Shard  # the ends of the histories, which hold every `fresh` row
-    changed: np.typing.NDArray[np.bool_]
+    active: Ints  # the students whose state will change
+    done: Ints  # by active student: rows that their state has seen
+    news: Shard  # the ends of the active students' histories, which hold every `fresh` row
     counts: dict[str, int]
 
 
@@ -138,27 +138,24 @@ class Job:
         """Write one shard's tables, and then its receipt."""
         wishes, scorer = self.wishes, Scorer(self.model, self.vocabulary)
         work = self._plan(shards.buckets_of_shard(index, self.shards))
-        shard, news = work.shard, work.news
+        shard, state = work.shard, work.state
 
         def write(table: str, tables: Any) -> None:
             write_table(draft / table / f"{part_name(index)}.{wishes.file_format}", tables)
 
-        histories = shard.histories
-        logits, state = scorer.advance(histories.ends(shard.lengths - work.done), work.state)
+        active = shard.take(work.active)
+        histories, unseen = active.histories, active.lengths - work.done
+        logits, state[work.active] = scorer.advance(histories.ends(unseen), state[work.active])
         # Only the rows that both the model's pass and the news cover can be fresh.
-        lengths = np.minimum(shard.lengths - work.done, news.lengths)
-        logits = logits[ranges(offsets_of(shard.lengths - work.done)[1:] - lengths, lengths)]
-        news = news.ends(lengths)
-        fresh = news.rows["fresh"].to_numpy()
-        counted = offsets_of(histories.starts)
+        lengths = np.minimum(unseen, work.news.lengths)
+        logits, news = logits[last_rows(offsets_of(unseen), lengths)], work.news.ends(lengths)
+        fresh, counted = news.rows["fresh"].to_numpy(), offsets_of(histories.starts)
         attempts_before = counted[histories.offsets[1:] - lengths] - counted[histories.offsets[:-1]]
         if wishes.predictions:
             frame = scorer.predictions(news, logits, self.dataset.summary, attempts_before).filter(fresh)
             write("predictions", lambda: iter([frame.to_arrow()]))
 
-        shown, shown_state = shard, state
-        if wishes.changed_only and not work.changed.all():
-            shown, shown_state = shard.take(np.flatnonzero(work.changed)), state[work.changed]
+        shown, shown_state = (active, state[work.active]) if wishes.changed_only else (shard, state)
         skills = choose_skills(self.model, wishes.skills)
         write("mastery", lambda: (block.mastery() for block in scorer.blocks(shown, shown_state, skills)))
         if wishes.recommend:
@@ -248,7 +245,7 @@ class Job:
             shard = Shard(new.students, new.rows.drop(*_LOG_COLUMNS, strict=False))
             news = Shard(new.students, new.rows.with_columns(fresh=pl.repeat(True, pl.len())))
             state, done = np.zeros((count, width), np.float32), np.zeros(count, np.int64)
-            return _Pass(shard, state, done, news, np.ones(count, np.bool_), {"new_students": count})
+            return _Pass(shard, state, np.arange(count), done, news, {"new_students": count})
 
         offered = len(new.rows)
         if not self.evidence.is_ordered and self.dataset.fingerprint in self.earlier.manifest["inputs"]:
@@ -269,7 +266,8 @@ class Job:
         counts = {name: int(flags.sum()) for name, flags in kinds.items()}
         counts["replayed_responses"] = offered - int(merged.added.sum())
         done = np.where(carried, merged.shard.lengths - merged.added, 0)
-        return _Pass(merged.shard, state, done, merged.news, ~kinds["idle_students"], counts)
+        active = np.flatnonzero(~kinds["idle_students"])
+        return _Pass(merged.shard, state, active, done[active], merged.news.take(active), counts)
 
 
 @lru_cache(maxsize=1)
