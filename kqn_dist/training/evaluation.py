@@ -103,7 +103,8 @@ def slices(predictions: Predictions, skill_ids: list[str]) -> dict[str, list[dic
             measures = headline(predictions.logits[inside], predictions.correct[inside])
             by_history.append({"earlier_attempts": name} | measures)
     tokens = predictions.response_tokens
-    groups = np.split(np.argsort(tokens >> 1, kind="stable"), np.cumsum(np.bincount(tokens >> 1))[:-1])
+    skills = (tokens >> 1).astype(np.min_scalar_type(len(skill_ids)))  # NumPy sorts narrow types by radix
+    groups = np.split(np.argsort(skills, kind="stable"), np.cumsum(np.bincount(skills))[:-1])
     by_skill = [
         {"skill_id": skill} | headline(predictions.response_logits[rows], tokens[rows] & 1 > 0)
         for skill, rows in zip(skill_ids, groups, strict=False)

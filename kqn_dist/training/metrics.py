@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kqn_dist.model.jit import compiled
+
 Logits = NDArray[np.float32]
 Answers = NDArray[np.bool_]
 
@@ -20,8 +22,20 @@ def auc(logits: Logits, correct: Answers) -> float | None:
     right, wrong = np.sort(logits[correct]), np.sort(logits[~correct])
     if not len(right) or not len(wrong):
         return None
-    below = np.searchsorted(wrong, right, "left").sum() + np.searchsorted(wrong, right, "right").sum()
-    return float(below / 2 / len(right) / len(wrong))
+    return _pairs_in_order(wrong, right) / len(right) / len(wrong)
+
+
+@compiled()
+def _pairs_in_order(low: Logits, high: Logits) -> float:
+    """How many pairs from two sorted arrays have `low` below `high`. A tie counts a half."""
+    halves = below = not_above = 0
+    for value in high:
+        while below < len(low) and low[below] < value:
+            below += 1
+        while not_above < len(low) and low[not_above] <= value:
+            not_above += 1
+        halves += below + not_above
+    return halves / 2
 
 
 def histogram_auc(histogram: NDArray[np.float64]) -> Any:
@@ -34,7 +48,8 @@ def histogram_auc(histogram: NDArray[np.float64]) -> Any:
 def log_loss(logits: Logits, correct: Answers) -> float | None:
     if not len(logits):
         return None
-    return float(np.logaddexp(0, np.where(correct, -logits, logits)).mean(dtype=np.float64))
+    against = logits * (1 - 2 * correct.view(np.int8))
+    return float((against.clip(0) + np.log1p(np.exp(-np.abs(logits)))).mean(dtype=np.float64))
 
 
 def accuracy(logits: Logits, correct: Answers) -> float | None:
