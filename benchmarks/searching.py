@@ -1,6 +1,8 @@
 """Whole searches on ASSIST2009: Ray's overhead, ASHA, two workers, and pyKT over the same grid."""
 
 import os
+import statistics
+import subprocess
 import time
 from pathlib import Path
 
@@ -8,10 +10,11 @@ import numpy as np
 import torch
 
 from benchmarks import rivals
-from benchmarks.measuring import Bench, Usage, best_time, kqn, show
+from benchmarks.measuring import KQN, Bench, Usage, best_time, kqn, show
 from kqn_dist.data.options import ReadOptions
 from kqn_dist.data.preparing import read_log
 from kqn_dist.spec import Spec
+from kqn_dist.storage import home
 from kqn_dist.training.corpus import Corpus
 from kqn_dist.training.metrics import auc
 
@@ -102,17 +105,21 @@ def race(bench: Bench) -> None:
 
 
 def workers(bench: Bench) -> None:
-    options = [
-        f"--set={text}"
-        for text in ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=16")
-    ]
-    runs = [
-        tune(bench, *options, "--cpus-per-worker=1", "--workers", count).result["leaderboard"][0]["seconds"]
-        / 16
-        for count in (1, 2)
-    ]
+    """Memory is not watched here: that would take time from the two workers, but not from the one."""
+    settings = ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=24")
+    curves = []
+    for count in (1, 2):
+        command = [KQN, "tune", bench.paper("ASSIST2009"), *(f"--set={text}" for text in settings)]
+        command += ["--cpus-per-worker=1", f"--workers={count}", f"--name=workers-{count}"]
+        subprocess.run(command, check=True, capture_output=True)
+        outcome = (home() / f"searches/workers-{count}/trials/trial-001/outcome.json").read_json()
+        curves.append([epoch["seconds"] for epoch in outcome["curve"]])
+    rows = {
+        "the median epoch": [statistics.median(curve) for curve in curves],
+        "the first, which loads the kernels": [curve[0] for curve in curves],
+    }
     show(
         "Seconds an epoch with a core a worker (LSTM 128, batch 128)",
-        ["one worker", "two Ray Train workers", "ratio"],
-        [[*runs, runs[0] / runs[1]]],
+        ["", "one worker", "two Ray Train workers", "ratio"],
+        ([name, one, two, one / two] for name, (one, two) in rows.items()),
     )

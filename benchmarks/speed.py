@@ -89,7 +89,7 @@ def kernels(bench: Bench) -> None:
         case = Case(data, rnn, size)
         limit = flops / (2 * size * size * (4 if rnn == "lstm" else 3)) / 1000
         train, score = case.rate(case.train), case.rate(case.score)
-        stock_train, stock_score = (case.rate(function, 2) for function in case.stock())
+        stock_train, stock_score = (case.rate(function) for function in case.stock())
         ratios.append((name, train / stock_train, score / stock_score))
         rows.append(
             [
@@ -140,7 +140,7 @@ def threads(bench: Bench) -> None:
     rows, cores = [], torch.get_num_threads()
     for rnn, size in (("lstm", 128), ("gru", 128), ("lstm", 64), ("lstm", 32)):
         case, rates = Case(bench.paper("ASSIST2009"), rnn, size), np.zeros((2, 2))
-        for count in (1, 2) * 3:
+        for count in (1, 2) * 8:
             torch.set_num_threads(count)
             rates[count - 1] = np.maximum(
                 rates[count - 1], [case.rate(case.train, 1), case.rate(case.score, 1)]
@@ -153,7 +153,7 @@ def threads(bench: Bench) -> None:
 def against_stock(file: str) -> list[float]:
     case = Case(file, "lstm", 128)
     return [
-        case.rate(ours) / case.rate(stock, 2)
+        case.rate(ours) / case.rate(stock)
         for ours, stock in zip((case.train, case.score), case.stock(), strict=True)
     ]
 
@@ -183,9 +183,9 @@ def python(bench: Bench) -> None:
     for students, size in itertools.product((30, 20_000), (128, 32)):
         frame = pl.concat(simulation.simulate(students, 110, seed=12))
         case = Case(frame, "lstm", size)
-        model, stock = kqn_dist.Model(case.saved), case.rate(case.stock()[1], 2)
+        model, stock = kqn_dist.Model(case.saved), case.rate(case.stock()[1], 5)
         rates = [
-            case.rate(partial(method, frame)) for method in (model.predict, model.mastery, model.evaluate)
+            case.rate(partial(method, frame), 5) for method in (model.predict, model.mastery, model.evaluate)
         ]
         rows.append([f"{students:,} students, LSTM {size}", rates[0], rates[0] / stock, *rates[1:]])
     show(

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+import kqn_dist
 from kqn_dist.data import simulation
-from kqn_dist.model import reference
+from kqn_dist.model import recurrence, reference
 from kqn_dist.model.batch import Queries
 from kqn_dist.model.hashing import mix
 from kqn_dist.settings import Settings
@@ -104,3 +105,12 @@ def test_dropout_keeps_the_stated_share():
     masks = objective.dropout_masks(Settings.of({"recipe": "paper"}), np.random.default_rng(0))
     assert (masks > 0).mean() == pytest.approx(0.6, abs=0.03)
     assert masks.max() == pytest.approx(1 / 0.6)
+
+
+def test_training_through_the_reference_back_end_gives_the_same_model(log, monkeypatch):
+    """That is the path that CUDA takes."""
+    fused = kqn_dist.fit(log, epochs=1, batch_size=100, **TINY)
+    monkeypatch.setattr(recurrence, "_default", lambda _: reference)
+    plain = kqn_dist.fit(log, epochs=1, batch_size=100, **TINY)
+    assert plain.saved.digest != fused.saved.digest
+    torch.testing.assert_close(plain.saved.weights, fused.saved.weights, atol=1e-4, rtol=0)

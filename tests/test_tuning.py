@@ -145,14 +145,7 @@ def test_the_logged_model_is_served(tuned, log):
     assert_close(pl.from_pandas(loaded.predict(rows.to_pandas())), model.mastery(rows))
     command = [
         sys.executable,
-        "-m",
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        "models:/kqn@champion",
-        "--env-manager=local",
-        f"--port={port}",
+        *f"-m mlflow models serve -m models:/kqn@champion --env-manager=local -p {port}".split(),
     ]
     env = {"MLFLOW_TRACKING_URI": store.uri, "PATH": f"{Path(KQN).parent}:{os.environ['PATH']}"}
     with Service(command, "serve", env, ready=lambda: answers(f"http://127.0.0.1:{port}/ping") == 200):

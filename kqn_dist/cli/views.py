@@ -22,6 +22,10 @@ def _cell(value: object) -> Text:
     return Text("" if value is None else f"{value:,}" if type(value) is int else printable(str(value)))
 
 
+def _some(result: Result, plural: str) -> str:
+    return f"{result[plural]:,} {plural[:-1] if result[plural] == 1 else plural}"
+
+
 def _say(text: str = "", style: str = "") -> None:
     Console(highlight=False).print(Text(printable(text), style), soft_wrap=True)
 
@@ -51,7 +55,7 @@ def _auc(row: Result, key: str) -> str:
 
 def dataset_line(inputs: Sequence[str], summary: Result) -> str:
     name = inputs[0].rstrip("/").rpartition("/")[2] + f" and {len(inputs) - 1} more" * (len(inputs) > 1)
-    parts = [f"{summary[key]:,} {key}" for key in ("students", "skills", "responses")]
+    parts = [_some(summary, key) for key in ("students", "skills", "responses")]
     parts += [f"{count:,} joined by {rule}" for rule, count in summary["joined"].items()]
     parts += [f"{count:,} dropped for {reason}" for reason, count in summary["dropped"].items()]
     return f"{name} ({summary['layout']}): {', '.join(parts)}"
@@ -72,7 +76,7 @@ def prepare(result: Result) -> None:
 
 
 def simulate(result: Result) -> None:
-    _say(f"Wrote {result['responses']:,} responses of {result['students']:,} students to {result['out']}")
+    _say(f"Wrote {_some(result, 'responses')} of {_some(result, 'students')} to {result['out']}")
     _next("tune", result["out"], "--register", "kqn-demo")
 
 
@@ -191,4 +195,4 @@ def report(result: Result) -> None:
 
 
 def trace(result: Result) -> None:
-    _say(f"Wrote {result['out']}: {result['attempts']:,} attempts, {result['skills']:,} skills")
+    _say(f"Wrote {result['out']}: {_some(result, 'attempts')}, {_some(result, 'skills')}")

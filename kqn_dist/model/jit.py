@@ -10,9 +10,9 @@ import numba.extending
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# numba renews a cached function when its own file changes, but not when one that it calls into does.
-_CALLED = ("simd", "matmul", "cells", "hashing")
-_VERSION = zlib.crc32(b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in _CALLED))
+# numba renews a cached function when its own file changes, but not when one that it builds on does.
+_BUILT_ON = ("simd", "matmul", "cells", "hashing", "planning", "targets")
+_VERSION = zlib.crc32(b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in _BUILT_ON))
 
 
 def compiled(**options: object) -> Callable[[F], F]:
