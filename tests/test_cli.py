@@ -170,10 +170,9 @@ import kqn_dist.workflows.%s"""
 
 def test_kernels_are_cached_where_the_package_is_read_only(tmp_path):
     shutil.copytree(ROOT / "kqn_dist", "site/kqn_dist", ignore=shutil.ignore_patterns("__pycache__"))
-    code = """import numpy
-from kqn_dist.model import kernels
-kernels.chain(numpy.zeros(1, numpy.int64), 1)
-print(kernels.__file__, len(kernels.chain.stats.cache_hits))"""
+    code = """from kqn_dist.model import kernels
+kernels.aligned(1)
+print(kernels.__file__, len(kernels.aligned.stats.cache_hits))"""
     unshare = [program("unshare"), "--mount", *["--map-root-user"] * bool(os.geteuid())]
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this user may not make a read-only mount")

@@ -76,7 +76,7 @@ class _Terms(NamedTuple):
     is_move: NDArray[np.bool_]
 
 
-@compiled()
+@compiled(error_model="numpy")
 def _choose_terms(
     attempts: Attempts,
     tokens: NDArray[np.int32],
@@ -87,13 +87,10 @@ def _choose_terms(
     direction_weight: float,
 ) -> tuple[Ints, Ints, NDArray[np.int32], Floats, NDArray[np.bool_]]:
     """For each attempt: itself; its skills again afterwards; and a random later attempt."""
-    bounds, most = attempts.bounds, len(attempts.students) * (1 + (later_weight > 0) + (direction_weight > 0))
-    states, about = np.empty(most, np.int64), np.empty(most, np.int64)
-    mask_starts, weights, is_move = (
-        np.empty(most, np.int32),
-        np.empty(most, np.float32),
-        np.empty(most, np.bool_),
-    )
+    bounds, students, positions, remaining, _ = attempts
+    most = len(students) * (1 + (later_weight > 0) + (direction_weight > 0))
+    states, about, mask_starts = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int32)
+    weights, is_move = np.empty(most, np.float32), np.empty(most, np.bool_)
 
     def put(term: int, state: int, attempt: int, noise: Any, weight: float, move: bool) -> int:
         states[term], about[term], weights[term], is_move[term] = state, attempt, weight, move
@@ -101,15 +98,15 @@ def _choose_terms(
         return term + 1
 
     n = 0
-    for attempt, student in enumerate(attempts.students):
-        noise = mix(seeds[student] + np.uint64(attempts.positions[attempt]))
-        before, counts = bounds[attempt] + student, first_attempts or attempts.positions[attempt] > 0
+    for attempt, student in enumerate(students):
+        noise = mix(seeds[student] + np.uint64(positions[attempt]))
+        before, counts = bounds[attempt] + student, first_attempts or positions[attempt] > 0
         if counts or direction_weight:
             n = put(n, before, attempt, noise, own_weight * counts, False)
         if direction_weight:  # under the same dropout mask
             n = put(n, bounds[attempt + 1] + student, attempt, noise, direction_weight, True)
         if counts and later_weight:
-            later = attempt + int((noise >> np.uint64(32)) / 2**32 * attempts.remaining[attempt])
+            later = attempt + int((noise >> np.uint64(32)) / 2**32 * remaining[attempt])
             # The query for the skill that does come next is left to the next answer alone.
             if tokens[bounds[later]] >> 1 != tokens[bounds[attempt]] >> 1:
                 n = put(n, before, later, noise >> np.uint64(16), later_weight, False)
@@ -119,14 +116,15 @@ def _choose_terms(
 @compiled(error_model="numpy")
 def _add_terms(terms: _Terms, correct: NDArray[np.bool_], logits: Floats) -> tuple[float, Floats]:
     """Their weighted sum, and its gradient."""
+    _, about, _, weights, is_move = terms
     gradient, total, chance = np.zeros_like(logits), 0.0, 0.0
     for term, logit in enumerate(logits):
         # All is in terms of the answer that was not given: its logit, and its chance.
-        sign, weight = np.float32(1 - 2 * correct[terms.about[term]]), terms.weights[term]
+        sign, weight = np.float32(1 - 2 * correct[about[term]]), weights[term]
         against, earlier = sign * logit, chance
         odds = np.exp(-abs(logit))
         chance = (odds if against < 0 else np.float32(1)) / (1 + odds)
-        if not terms.is_move[term]:
+        if not is_move[term]:
             total += weight * (max(against, 0) + np.log(np.float32(1) + odds))
             gradient[term] = weight * sign * chance
         elif chance - earlier > _FREE_MOVE:
