@@ -32,6 +32,9 @@ def test_the_fingerprint_is_of_the_content(log, log_file, monkeypatch):
         assert cli("prepare", name, "--out", f"out{number}")["fingerprint"] == expected["fingerprint"]
     assert len(read("out1")) > 4
     assert attempts("out1") == attempts("plain")
+    monkeypatch.setattr(reader, "_TABLE_CHUNK_ROWS", 500)
+    for table in (log, log.sort("timestamp"), shuffled):  # by student, by time, and in no order
+        assert read(table).fingerprint == expected["fingerprint"]
     flipped = log.with_columns(pl.col("correct") ^ (pl.int_range(pl.len()) == 77).cast(pl.Int8))
     assert read(flipped).fingerprint != expected["fingerprint"]
 

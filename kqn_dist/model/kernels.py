@@ -179,6 +179,7 @@ def backward(
     _clear(d_inputs, out.shape[1])
     students, offsets = work.students, work.offsets
     low, high = work.bounds[thread], work.bounds[thread + 1]
+    first_product = 1 if work.from_zero else 0  # the first step that multiplied its state
     taped = unsummed = work.tape_starts[thread + 1]
     for first in range(low + (high - low - 1) // LANES * LANES, low - 1, -LANES):
         count, active = min(LANES, high - first), 0
@@ -192,10 +193,10 @@ def backward(
                     lstm_backward(n, row, d_row, d_token)
                 else:
                     gru_backward(n, row, d_row, d_token, d_bias)
-            if step or not work.from_zero:
+            if step >= first_product:
                 panels, shape = pointer(weights.panels), (active, gates, n)
                 matmul(rows, stride, 1, panels, gates * PANEL, PANEL, d_rows, stride, shape, True)
-                if unsummed - taped >= _GRADIENT_ROWS or step == work.from_zero:  # the last that counts
+                if unsummed - taped >= _GRADIENT_ROWS or step == first_product:
                     h, shape = at(rows, 4 * n), (gates, unsummed - taped, n)
                     matmul(rows, 1, stride, h, PANEL, stride, d_recurrent, n, shape, True)
                     unsummed = taped
