@@ -1,5 +1,6 @@
 """The loop and the measures, without Ray."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -193,3 +194,21 @@ def test_the_numerical_core_imports_without_the_rest():
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
     code += "import kqn_dist.training.trials, kqn_dist.model.saved, benchmarks.gpu"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_a_team_of_three_adds_up_and_pools(tmp_path):
+    """Two workers, who take a short cut, are tested under Ray."""
+    code = f"""import sys, numpy, torch, torch.distributed as dist
+from kqn_dist.training.team import Team
+dist.init_process_group("gloo", "{(tmp_path / "store").as_uri()}", world_size=3, rank=int(sys.argv[1]))
+team = Team(distributed=True)
+team.add_up(total := torch.tensor([1.0, team.rank]))
+print(total.tolist(), team.pool(numpy.full(team.rank, team.rank, "f")).tolist(), team.any(team.rank == 2))
+dist.destroy_process_group()"""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", code, rank], env=env, stdout=subprocess.PIPE, text=True)
+        for rank in "012"
+    ]
+    for worker in workers:
+        assert worker.communicate(timeout=120)[0].splitlines()[-1] == "[3.0, 3.0] [1.0, 2.0, 2.0] True"

@@ -24,7 +24,11 @@ class Team:
         return batch.take(mine), mine
 
     def add_up(self, tensor: Tensor) -> None:
-        if self.size > 1:
+        if self.size == 2 and tensor.is_cpu:  # one exchange, where Gloo's ring takes two
+            both = tensor.new_empty(2, len(tensor))
+            dist.all_gather(list(both), tensor)
+            torch.add(both[0], both[1], out=tensor)
+        elif self.size > 1:
             dist.all_reduce(tensor)
 
     def any(self, flag: bool) -> bool:
