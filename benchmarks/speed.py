@@ -75,6 +75,10 @@ class Case:
         """Thousands of responses a second."""
         return self.responses / best_time(function, repeats) / 1000
 
+    def rates(self, *functions: Callable[[], object], repeats: int = 3) -> list[float]:
+        """The functions take turns, so that a slow spell of the machine does not fall on one alone."""
+        return np.max([[self.rate(f, 1) for f in functions] for _ in range(repeats)], axis=0).tolist()
+
 
 def machine_flops() -> float:
     matrix = np.ones((2048, 2048), np.float32)
@@ -88,8 +92,7 @@ def kernels(bench: Bench) -> None:
     for (name, data), rnn, size in itertools.product(sets.items(), ("lstm", "gru"), (32, 64, 128)):
         case = Case(data, rnn, size)
         limit = flops / (2 * size * size * (4 if rnn == "lstm" else 3)) / 1000
-        train, score = case.rate(case.train), case.rate(case.score)
-        stock_train, stock_score = (case.rate(function) for function in case.stock())
+        train, score, stock_train, stock_score = case.rates(case.train, case.score, *case.stock())
         ratios.append((name, train / stock_train, score / stock_score))
         rows.append(
             [
@@ -142,9 +145,7 @@ def threads(bench: Bench) -> None:
         case, rates = Case(bench.paper("ASSIST2009"), rnn, size), np.zeros((2, 2))
         for count in (1, 2) * 8:
             torch.set_num_threads(count)
-            rates[count - 1] = np.maximum(
-                rates[count - 1], [case.rate(case.train, 1), case.rate(case.score, 1)]
-            )
+            rates[count - 1] = np.maximum(rates[count - 1], case.rates(case.train, case.score, repeats=1))
         rows.append([f"{rnn.upper()} {size}", *(rates[1] / rates[0])])
     torch.set_num_threads(cores)
     show("Two threads over one (ASSIST2009)", ["model", "training", "scoring"], rows)
@@ -152,10 +153,8 @@ def threads(bench: Bench) -> None:
 
 def against_stock(file: str) -> list[float]:
     case = Case(file, "lstm", 128)
-    return [
-        case.rate(ours) / case.rate(stock)
-        for ours, stock in zip((case.train, case.score), case.stock(), strict=True)
-    ]
+    train, score, stock_train, stock_score = case.rates(case.train, case.score, *case.stock())
+    return [train / stock_train, score / stock_score]
 
 
 def train_only(file: str) -> None:
@@ -183,10 +182,9 @@ def python(bench: Bench) -> None:
     for students, size in itertools.product((30, 20_000), (128, 32)):
         frame = pl.concat(simulation.simulate(students, 110, seed=12))
         case = Case(frame, "lstm", size)
-        model, stock = kqn_dist.Model(case.saved), case.rate(case.stock()[1], 5)
-        rates = [
-            case.rate(partial(method, frame), 5) for method in (model.predict, model.mastery, model.evaluate)
-        ]
+        model = kqn_dist.Model(case.saved)
+        methods = [partial(method, frame) for method in (model.predict, model.mastery, model.evaluate)]
+        stock, *rates = case.rates(case.stock()[1], *methods, repeats=5)
         rows.append([f"{students:,} students, LSTM {size}", rates[0], rates[0] / stock, *rates[1:]])
     show(
         "Python functions on a Polars frame, conversion included",

@@ -45,6 +45,16 @@ def rows_of(offsets: Ints, students: Ints) -> tuple[Ints, Ints]:
     return taken, rows
 
 
+@compiled()
+def _states_before_attempts(offsets: Ints, starts: NDArray[np.bool_]) -> Ints:
+    states, opening = np.empty(len(starts), np.int64), 0
+    for student in range(len(offsets) - 1):
+        for response in range(offsets[student], offsets[student + 1]):
+            opening = response if starts[response] else opening
+            states[response] = opening + student
+    return states
+
+
 @dataclass(frozen=True)
 class Histories:
     """Student `i` gave responses `offsets[i]` to `offsets[i + 1]`, in that order.
@@ -99,8 +109,7 @@ class Histories:
 
     def states_before_attempts(self) -> Ints:
         """For each response, the state before its attempt: the only one that may predict it."""
-        opening = np.where(self.starts, np.arange(len(self.tokens)), 0)
-        return np.maximum.accumulate(opening) + self.owners
+        return _states_before_attempts(self.offsets, self.starts)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

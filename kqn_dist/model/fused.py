@@ -15,9 +15,10 @@ from torch.nn.functional import pad
 
 from kqn_dist.model import kernels
 from kqn_dist.model.batch import Backward, Floats, Ints, Queries, Weights
-from kqn_dist.model.kernels import LANES, LINE, aligned
+from kqn_dist.model.kernels import LANES, MARGIN, aligned
 from kqn_dist.model.matmul import PANEL
 from kqn_dist.model.planning import Work, schedule
+from kqn_dist.model.simd import LINE
 
 _WORK_PER_THREAD = 2**13  # responses times state size: below this, waking a thread costs more than it saves
 _NO_TAPE = np.empty((0, 0), np.float32)
@@ -105,7 +106,7 @@ class _Padded:
         """The logits, the final states, and the threads' working memory."""
         final, logits = self.states(state, len(work.steps)), np.empty(len(work.skills), np.float32)
         threads = len(work.bounds) - 1
-        lanes = aligned(threads * LANES * self.stride).reshape(threads, LANES, self.stride)
+        lanes = aligned(threads * (LANES + 2 * MARGIN) * self.stride).reshape(threads, -1, self.stride)
         arguments = (self.packed(transposed=True), work, final, logits, tape, lanes)
         _run((kernels.forward, kernels.forward_threads), threads, *arguments)
         return logits, final, lanes

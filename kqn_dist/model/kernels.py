@@ -14,10 +14,12 @@ from kqn_dist.model.cells import gru_backward, gru_forward, lstm_backward, lstm_
 from kqn_dist.model.jit import compiled
 from kqn_dist.model.matmul import PANEL, matmul
 from kqn_dist.model.planning import Work
-from kqn_dist.model.simd import WIDTH, at, load, pointer, splat, store, total
+from kqn_dist.model.simd import LINE, WIDTH, at, load, pointer, splat, store, total
 
 LANES = 48
-LINE = 16  # floats in a cache line
+MARGIN = 192
+"""Unused rows on either side of a thread's lanes. A core's prefetcher runs that far past the last lane,
+and would take a neighbour's rows out of the neighbour's cache at every step."""
 _GRADIENT_ROWS = 96  # tape rows per update of the recurrent gradient: they are still in cache
 
 
@@ -124,7 +126,7 @@ def forward(
     """
     n, gates = weights.readout.shape[1], weights.inputs.shape[1]
     width, stride, record = state.shape[1], lanes.shape[2], len(tape) > 0
-    rows = at(pointer(lanes), thread * LANES * stride)
+    rows = pointer(lanes[thread, MARGIN])
     inputs, bias = pointer(weights.inputs), pointer(weights.candidate_bias)
     students, offsets = work.students, work.offsets
     taped = work.tape_starts[thread]
@@ -143,7 +145,7 @@ def forward(
                     active -= 1
             # With no depth, the product is just zeros.
             panels, shape = pointer(weights.panels), (active, n if step or not work.from_zero else 0, gates)
-            matmul(at(rows, 4 * n), stride, 1, panels, n * PANEL, PANEL, rows, stride, shape, False)
+            matmul(at(rows, 4 * n), stride, 1, panels, n * PANEL, PANEL, rows, stride, shape, False, 0)
             for lane in range(active):
                 token = at(inputs, work.tokens[offsets[students[first + lane]] + step] * gates)
                 saved = at(pointer(tape), (taped + lane) * stride if record else 0)
@@ -171,7 +173,7 @@ def backward(
     """
     n, gates = weights.readout.shape[1], weights.inputs.shape[1]
     width, stride = final.shape[1], lanes.shape[2]
-    d_rows = at(pointer(lanes), thread * LANES * stride)
+    d_rows = pointer(lanes[thread, MARGIN])
     d_inputs = pointer(out[thread])
     d_recurrent = at(d_inputs, weights.inputs.size)
     d_bias = at(d_recurrent, gates * n)
@@ -195,10 +197,11 @@ def backward(
                     gru_backward(n, row, d_row, d_token, d_bias)
             if step >= first_product:
                 panels, shape = pointer(weights.panels), (active, gates, n)
-                matmul(rows, stride, 1, panels, gates * PANEL, PANEL, d_rows, stride, shape, True)
+                earlier = active * stride  # the step before, which has long left the cache
+                matmul(rows, stride, 1, panels, gates * PANEL, PANEL, d_rows, stride, shape, True, earlier)
                 if unsummed - taped >= _GRADIENT_ROWS or step == first_product:
                     h, shape = at(rows, 4 * n), (gates, unsummed - taped, n)
-                    matmul(rows, 1, stride, h, PANEL, stride, d_recurrent, n, shape, True)
+                    matmul(rows, 1, stride, h, PANEL, stride, d_recurrent, n, shape, True, 0)
                     unsummed = taped
             else:
                 unsummed = taped
@@ -257,5 +260,5 @@ def backward_threads(
 def step(inputs: Floats, panels: Floats, bias: Floats, row: Floats, token: int) -> None:
     """Advance one student's `row` by one response."""
     n, gates, start = len(bias), inputs.shape[1], pointer(row)
-    matmul(at(start, 4 * n), 0, 1, pointer(panels), n * PANEL, PANEL, start, 0, (1, n, gates), False)
+    matmul(at(start, 4 * n), 0, 1, pointer(panels), n * PANEL, PANEL, start, 0, (1, n, gates), False, 0)
     _cell(n, gates, start, at(pointer(inputs), token * gates), pointer(bias), start, False)

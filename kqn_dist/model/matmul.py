@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from kqn_dist.model.jit import compiled, intrinsic
-from kqn_dist.model.simd import FLOAT, WIDTH, at, broadcast, vector_address
+from kqn_dist.model.simd import FLOAT, LINE, WIDTH, at, broadcast, prefetch, vector_address
 
 PANEL = 32
 TILE_ROWS = 8 if WIDTH == 16 else 3
@@ -79,17 +79,24 @@ def matmul(
     c_row: int,
     shape: tuple[int, int, int],
     accumulate: bool,
+    lookback: int,
 ) -> None:
     """`c (+)= a @ b`, for `shape` = (rows, depth, columns), the columns a multiple of `PANEL`.
 
     `a[i, k]` lies at `i * a_row + k * a_step`, and `b[k, j]` at
     `j // PANEL * b_panel + k * b_step + j % PANEL`.
+
+    Meanwhile the `lookback` floats that precede `a` are brought into cache, a few with each tile.
     """
     rows, depth, columns = shape
+    lines_a_tile = lookback // LINE // (columns // PANEL * (rows // TILE_ROWS + 1)) + 1
     for panel in range(columns // PANEL):
         right = at(b, panel * b_panel)
         row = 0
         while row < rows:
+            for _ in range(min(lines_a_tile, lookback // LINE)):
+                prefetch(a, -lookback)
+                lookback -= LINE
             left, out = at(a, row * a_row), at(c, row * c_row + panel * PANEL)
             remaining = rows - row
             # With three-row tiles, four rows run faster as two pairs than as three and one.

@@ -27,6 +27,9 @@ def _native_width() -> int:
 WIDTH = _native_width()
 """Floats in a vector register."""
 
+LINE = 16
+"""Floats in a cache line."""
+
 FLOAT = ir.FloatType()
 _INT32 = ir.IntType(32)
 _VECTOR = ir.VectorType(FLOAT, WIDTH)
@@ -102,6 +105,18 @@ def store(_typing: Any, base: Any, index: Any, value: Any) -> Any:
         builder.store(args[2], vector_address(builder, args[0], args[1], _VECTOR), align=4)
 
     return types.void(_POINTER, types.int64, _vector), generate
+
+
+@intrinsic
+def prefetch(_typing: Any, base: Any, index: Any) -> Any:
+    """Start reading `base[index]` into the second-level cache. No address can fault."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [FLOAT.as_pointer(), _INT32, _INT32, _INT32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.gep(args[0], [args[1]]), _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(_POINTER, types.int64), generate
 
 
 @intrinsic
