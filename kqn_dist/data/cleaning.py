@@ -95,7 +95,8 @@ class _Cleaner:
         }
         nameless = cells.is_blank(columns["student"])
         codes, known = self._skill_cells(columns.get("item"))
-        counts = known["skills"].list.len().fill_null(0).to_numpy()
+        lists = known["skills"].to_arrow()
+        counts = lists.value_lengths().fill_null(0).to_numpy()
         answers = self._answers(codes, known)
 
         self._drop("empty row", nameless & (answers == cells.BLANK))
@@ -120,7 +121,7 @@ class _Cleaner:
         rows = rows if self.keep.all() else rows.filter(self.keep)
         rows, clock = self._order(rows)
         names = self._names(rows, known)
-        rows, skills = _one_skill_a_row(rows.drop_columns(["name"] * ("name" in self.roles)), known["skills"])
+        rows, skills = _one_skill_a_row(rows.drop_columns(["name"] * ("name" in self.roles)), lists)
         return rows, Findings(
             self.chunk.match,
             next(iter(self.chunk.names.values())),
@@ -221,12 +222,12 @@ def _has_comma(column: Any) -> bool:
     return any(b"," in characters.to_pybytes() for characters in column.buffers()[2:] if characters)
 
 
-def _one_skill_a_row(rows: Any, lists: pl.Series) -> tuple[Any, list[str]]:
+def _one_skill_a_row(rows: Any, lists: Any) -> tuple[Any, list[str]]:
     """Replace cell codes by skill codes, repeating the rows whose cell lists several."""
     codes = rows["skill"].to_numpy()
-    used = pl.Series(np.bincount(codes, minlength=len(lists)) > 0)
-    counts = (lists.list.len().fill_null(0) * used).to_numpy().astype(np.int64)
-    skills = lists.filter(used).explode().to_arrow().dictionary_encode()
+    used = np.bincount(codes, minlength=len(lists)) > 0
+    counts = lists.value_lengths().fill_null(0).to_numpy() * used
+    skills = lists.filter(used).flatten().dictionary_encode()
     places = (np.cumsum(counts) - counts)[codes]
     if counts.max(initial=0) > 1:
         repeats = counts[codes]

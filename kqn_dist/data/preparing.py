@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -45,10 +46,15 @@ class Spread(Protocol):
 
 def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """A `Spread` that takes items only as fast as it finishes them."""
+    rest = iter(items)
+    firsts = deque(islice(rest, 2))
+    if len(firsts) < 2:  # a small log takes little longer than starting a thread
+        yield from map(function, firsts)
+        return
     threads = min(pa.cpu_count(), _MAX_THREADS)  # in a Ray task, the CPUs that it was given
     pending: deque[Future[B]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for item in items:
+        for item in chain((firsts.popleft() for _ in range(2)), rest):
             pending.append(pool.submit(function, item))
             if len(pending) > threads:
                 yield pending.popleft().result()

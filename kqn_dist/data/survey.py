@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kqn_dist.data import attempts, cells, lookups
@@ -113,24 +114,26 @@ class Survey:
             [self.recodings[number][table["skill"].to_numpy()] for number, table in pieces]
         )
         codes, ids = cells.numbered(table["student"].combine_chunks())
-        students = pl.DataFrame({"student_id": ids, "hash": cells.stable_hash(ids)})
-        students = students.with_row_index().sort("hash", "student_id")
-        rank = students["index"].arg_sort().to_numpy().astype(np.int32)
+        students = pa.table({"student_id": ids, "hash": cells.stable_hash(ids)})
+        order = pc.sort_indices(students, [("hash", "ascending"), ("student_id", "ascending")]).to_numpy()
+        rank = np.argsort(order).astype(np.int32)
         rows = pl.DataFrame(table.drop_columns(["student", "skill"]))
-        rows, timeless = self._settle_order(rows.with_columns(student=rank[codes], skill=skills))
+        rows, timeless = self._settle_order(
+            rows.hstack([pl.Series("student", rank[codes]), pl.Series("skill", skills)])
+        )
 
         rows = attempts.in_order(rows)
         ties, joined = attempts.count_ties(rows), attempts.join(rows, self.evidence.rule)
         lengths = np.bincount(joined.rows["student"].to_numpy(), minlength=len(students))
         check_history(lengths.max(initial=0))
-        students = students.select("student_id", "hash", responses=lengths).filter(lengths > 0)
-        shard = Shard(students, joined.rows.drop("student"))
+        students = students.take(order[lengths > 0]).append_column("responses", [lengths[lengths > 0]])
+        shard = Shard(pl.DataFrame(students), joined.rows.drop("student"))
         skill_hashes = cells.stable_hash(pa.array(self.findings.skills))
         return shard, Built(
             _counts(shard),
             int(shard.rows["start"].sum()),
             np.bincount(shard.rows["skill"].to_numpy(), minlength=len(skill_hashes)),
-            dict(students["responses"].value_counts().iter_rows()),
+            dict(shard.students["responses"].value_counts().iter_rows()),
             shard.fingerprint(skill_hashes),
             _dropped("no time", timeless) | _dropped("duplicate", joined.duplicates),
             joined.merged,
@@ -149,10 +152,8 @@ class Survey:
         names = findings.names
         if options.skill_names:
             names = names | lookups.skill_names(options.skill_names, options.encoding, set(findings.skills))
-        lengths = pl.DataFrame(
-            [pair for part in built for pair in part.lengths.items()], ["length", "students"], orient="row"
-        ).sort("length")
-        students = int(lengths["students"].sum())
+        lengths, counts = np.array(sorted(pair for part in built for pair in part.lengths.items())).T
+        students = int(counts.sum())
         drops = add_drops([findings.drops, *(part.drops for part in built)])
         rules = sorted({rule for part in built for rule in part.merged})
         summary = {
@@ -167,11 +168,9 @@ class Survey:
             "responses": int(responses.sum()),
             "attempts": sum(part.attempts for part in built),
             "history": {
-                "shortest": lengths["length"][0],
-                "median": lengths["length"][
-                    int(lengths["students"].cum_sum().search_sorted((students + 1) // 2))
-                ],
-                "longest": lengths["length"][-1],
+                "shortest": int(lengths[0]),
+                "median": int(lengths[np.searchsorted(counts.cumsum(), (students + 1) // 2)]),
+                "longest": int(lengths[-1]),
             },
             "joined": {rule: sum(part.merged.get(rule, 0) for part in built) for rule in rules},
             "dropped": {reason: drop.rows for reason, drop in drops.items()},
@@ -195,15 +194,15 @@ class Survey:
             rows = rows.with_columns(
                 pl.coalesce(f"second_{name}", name).alias(name) for name in ("order", "nanos")
             )
-        rows = rows.drop("second_order", "second_nanos", strict=False)
-        if not self.findings.clock.has_values:
-            return rows.drop("order", "nanos", strict=False), rows.clear()
-        if self.findings.clock.fractions:
+        clock = self.findings.clock
+        unused = ["second_order", "second_nanos"] + ["order"] * (not clock.has_values)
+        rows = rows.drop(unused + ["nanos"] * (not clock.fractions), strict=False)
+        if not clock.has_values:
+            return rows, rows.clear()
+        if clock.fractions:
             rows = rows.with_columns(
                 nanos=pl.col("nanos").fill_null(0) if "nanos" in rows else pl.lit(0, pl.Int32)
             )
-        else:
-            rows = rows.drop("nanos", strict=False)
         if not rows["order"].null_count():
             return rows, rows.clear()
         return rows.drop_nulls("order"), rows.filter(pl.col("order").is_null())
