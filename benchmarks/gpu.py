@@ -17,7 +17,7 @@ from torch.nn.functional import one_hot
 
 from benchmarks import rivals
 from kqn_dist.model import recurrence, reference
-from kqn_dist.model.batch import Histories, Queries, Weights, offsets_of
+from kqn_dist.model.batch import Histories, Weights, offsets_of
 from kqn_dist.model.network import KQN
 from kqn_dist.settings import Settings
 from kqn_dist.training import evaluation
@@ -39,7 +39,7 @@ def read(file: Path) -> Histories:
 def largest_error(batch: Histories, rnn: str, device: str) -> float:
     """Of logits and gradients, relative to each one's largest value."""
     network, results = KQN(SKILLS, rnn, 50, 40, 30), []
-    queries = Queries(batch.states_before_attempts(), batch.tokens >> 1)
+    queries = batch.own_queries()
     for place, backend in (("cpu", None), (device, reference)):
         weights = Weights(*(tensor.detach().to(place) for tensor in network.weights()))
         logits = recurrence.run(weights, batch, queries, backend=backend)[0]

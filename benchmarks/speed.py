@@ -65,7 +65,7 @@ class Case:
         self.rnn, self.size = rnn, size
 
     def score(self) -> None:
-        probabilities(self._scorer.advance(self.histories)[0])
+        probabilities(self._scorer.logits(self.histories))
 
     def stock(self) -> tuple[Callable[[], object], Callable[[], object]]:
         model, batches = rivals.Stock(self.skills, self.rnn, self.size), rivals.buckets(self.histories)

@@ -127,7 +127,7 @@ def test_reference_equals_the_paper(rnn, hidden):
     model, batch = network(rnn, hidden), histories([9, 2, 30, 1])
     literal = torch.cat([paper(model, rnn, t) for t in np.split(batch.tokens, batch.offsets[1:-1])])
     later = np.setdiff1d(np.arange(len(batch.tokens)), batch.offsets)
-    queries = Queries(batch.states_before_attempts()[later], batch.tokens[later] >> 1)
+    queries = Queries(batch.own_queries().states[later], batch.tokens[later] >> 1)
     logits, _ = reference.recur(model.weights(), batch.tokens, batch.offsets, queries, None)
     ours, theirs = (
         [z.detach(), *torch.autograd.grad(z, list(model.parameters()), noise(len(z)), materialize_grads=True)]
@@ -142,8 +142,9 @@ def test_later_answers_and_other_students_change_no_prediction(rnn):
     weights, batch = network(rnn, 40).weights(), histories([25, *range(1, 60)])
 
     def predict(part):
-        queries = Queries(part.states_before_attempts(), part.tokens >> 1)
-        return recurrence.run(weights, part, queries)[0]
+        logits = torch.from_numpy(recurrence.answer(weights, part, part.own_queries()))
+        assert torch.equal(logits, recurrence.run(weights, part, part.own_queries())[0])
+        return logits
 
     alone = batch.take(np.array([0]))
     together = predict(batch)[:25]
@@ -166,7 +167,7 @@ def test_tanh_is_accurate_and_keeps_nan():
     np.testing.assert_allclose(x, expected, atol=4e-7, rtol=0)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(8, 16), (4, 16), (3, 8), (3, 4)])
+@pytest.mark.parametrize(("rows", "width"), [(8, 16), (4, 16), (3, 16), (3, 8), (3, 4)])
 def test_the_tiles_of_every_instruction_set(rows, width):
     tile, panel = matmul.tile(rows, width), matmul.PANEL
 

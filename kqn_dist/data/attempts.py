@@ -151,6 +151,11 @@ def count_ties(rows: pl.DataFrame) -> Evidence:
 
 def join(rows: pl.DataFrame, rule: str | None) -> Joined:
     """Group rows that are `in_order` into attempts. An attempt stands where its first row stood."""
+    by_cell = rule == BY_CELL and "joined" in rows
+    by_rule = rule == BY_ITEM or (rule in (BY_TIME, BY_ITEM_AND_TIME) and _may_tie(rows))
+    apart = Joined(rows.drop("joined", strict=False).with_columns(start=True), rows.clear(), {})
+    if not (by_cell or by_rule or "attempt" in rows):
+        return apart
     index = np.arange(len(rows))
     leaders, repeated, merged = index.copy(), np.zeros(len(rows), np.bool_), {}
     loose = np.ones(len(rows), np.bool_)
@@ -165,18 +170,18 @@ def join(rows: pl.DataFrame, rule: str | None) -> Joined:
         shared = _by_id(rows.with_columns(index=index).filter(~loose))
         repeated[shared["index"].to_numpy()] = shared["repeated"].to_numpy()
         lead(BY_ID, shared["index"].to_numpy(), shared["leader"].to_numpy())
-    if rule == BY_CELL and "joined" in rows:
+    if by_cell:
         follows = rows.select(pl.col("joined").fill_null(False) & same_as_before("student")).to_series()
         first = np.maximum.accumulate(np.where(follows.to_numpy(), 0, index))
         lead(BY_CELL, index[loose], first[loose])
-    elif rule == BY_ITEM or (rule in (BY_TIME, BY_ITEM_AND_TIME) and _may_tie(rows)):
+    elif rule and by_rule:
         numbered = rows.with_columns(index=index)
         shared = _by_rule(numbered if loose.all() else numbered.filter(loose), rule)
         lead(rule, shared["index"].to_numpy(), shared["leader"].to_numpy())
 
-    rows = rows.drop("joined", strict=False)
     if not merged and not repeated.any():
-        return Joined(rows.with_columns(start=True), rows.clear(), merged)
+        return apart
+    rows = rows.drop("joined", strict=False)
     places = _sort_by(leaders, _sort_by(rows["skill"].to_numpy().astype(np.int64), index[~repeated]))
     times = [rows[name].gather(leaders[places]) for name in time_columns(rows)]
     starts = np.diff(leaders[places], prepend=-1) != 0

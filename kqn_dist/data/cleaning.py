@@ -109,7 +109,7 @@ class _Cleaner:
         if self.items is not None:
             self._drop("item not in --item-skills", known["skills"].is_null().to_numpy()[codes])
         self._drop(NO_ANSWER, answers == cells.BLANK)
-        self._drop("no skill", (counts == 0)[codes])
+        self._drop("no skill", (counts == 0).take(codes))
         for fault, reason in _ANSWER_FAULTS.items():
             self._drop(reason, answers == fault)
 
@@ -172,7 +172,7 @@ class _Cleaner:
     def _answers(self, item_codes: NDArray[np.int32], known: pl.DataFrame) -> NDArray[np.int8]:
         if "correct" in self.roles:
             codes, values = cells.distinct(self.table["correct"])
-            return cells.answers(values, self.options.correct_threshold)[codes]
+            return cells.answers(values, self.options.correct_threshold).take(codes)
         if "key" not in known:
             raise InputError(f"{self.options.item_skills} (--item-skills) needs a correct_answer column.")
         chosen, key = (
@@ -228,7 +228,7 @@ def _one_skill_a_row(rows: Any, lists: Any) -> tuple[Any, list[str]]:
     used = np.bincount(codes, minlength=len(lists)) > 0
     counts = lists.value_lengths().fill_null(0).to_numpy() * used
     skills = lists.filter(used).flatten().dictionary_encode()
-    places = (np.cumsum(counts) - counts)[codes]
+    places = (np.cumsum(counts) - counts).take(codes)
     if counts.max(initial=0) > 1:
         repeats = counts[codes]
         origin = np.repeat(np.arange(len(codes)), repeats)
@@ -240,5 +240,5 @@ def _one_skill_a_row(rows: Any, lists: Any) -> tuple[Any, list[str]]:
         rows = rows.append_column("joined", pa.array(within > 0))
     place = rows.column_names.index("skill")
     return rows.set_column(
-        place, "skill", pa.array(skills.indices.to_numpy()[places])
+        place, "skill", pa.array(skills.indices.to_numpy().take(places))
     ), skills.dictionary.to_pylist()

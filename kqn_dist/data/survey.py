@@ -111,7 +111,7 @@ class Survey:
         """The shard of some students, from their cleaned rows in each numbered chunk."""
         table = pa.concat_tables([table for _, table in pieces], promote_options="default")
         skills = np.concatenate(
-            [self.recodings[number][table["skill"].to_numpy()] for number, table in pieces]
+            [self.recodings[number].take(table["skill"].to_numpy()) for number, table in pieces]
         )
         codes, ids = cells.numbered(table["student"].combine_chunks())
         students = pa.table({"student_id": ids, "hash": cells.stable_hash(ids)})
@@ -119,12 +119,13 @@ class Survey:
         rank = np.argsort(order).astype(np.int32)
         rows = pl.DataFrame(table.drop_columns(["student", "skill"]))
         rows, timeless = self._settle_order(
-            rows.hstack([pl.Series("student", rank[codes]), pl.Series("skill", skills)])
+            rows.hstack([pl.Series("student", rank.take(codes)), pl.Series("skill", skills)])
         )
 
         rows = attempts.in_order(rows)
         ties, joined = attempts.count_ties(rows), attempts.join(rows, self.evidence.rule)
-        lengths = np.bincount(joined.rows["student"].to_numpy(), minlength=len(students))
+        edges = np.arange(len(students) + 1, dtype=np.int32)
+        lengths = np.diff(np.searchsorted(joined.rows["student"].to_numpy(), edges))
         check_history(lengths.max(initial=0))
         students = students.take(order[lengths > 0]).append_column("responses", [lengths[lengths > 0]])
         shard = Shard(pl.DataFrame(students), joined.rows.drop("student"))
@@ -246,13 +247,17 @@ def _dropped(reason: str, rows: pl.DataFrame) -> dict[str, Drop]:
 
 def _counts(shard: Shard) -> dict[str, dict[str, int]]:
     histories, valid = shard.histories, shard.is_validation()
-    firsts = histories.offsets[:-1]
-    targets = histories.starts.copy()
-    targets[firsts] = False
-    counts = {"students": np.ones(len(valid), np.int64), "responses": histories.lengths}
-    for name, flags in (("targets", targets), ("correct", targets & shard.rows["correct"].to_numpy())):
-        counts[name] = np.add.reduceat(flags, firsts, dtype=np.int64)
-    return {
-        part: {name: int(values[chosen].sum()) for name, values in counts.items()}
-        for part, chosen in (("train", ~valid), ("valid", valid))
-    }
+    targets, valid_rows = histories.starts.copy(), np.repeat(valid, histories.lengths)
+    targets[histories.offsets[:-1]] = False
+    correct = targets & shard.rows["correct"].to_numpy()
+
+    def count(students: NDArray[np.bool_], rows: NDArray[np.bool_]) -> dict[str, int]:
+        flags = {
+            "students": students,
+            "responses": rows,
+            "targets": rows & targets,
+            "correct": rows & correct,
+        }
+        return {name: int(np.count_nonzero(values)) for name, values in flags.items()}
+
+    return {"train": count(~valid, ~valid_rows), "valid": count(valid, valid_rows)}

@@ -100,16 +100,15 @@ class Histories:
 
     def recode(self, skills: NDArray[np.int32]) -> Self:
         """Rename skill `k` to `skills[k]`, and drop the responses where that is negative."""
-        renamed = skills[self.tokens >> 1]
-        tokens, keep = 2 * renamed + (self.tokens & 1), renamed >= 0
-        if keep.all():
+        tokens = np.column_stack([2 * skills, 2 * skills + 1]).take(self.tokens)
+        if (keep := tokens >= 0).all():
             return type(self)(self.offsets, tokens, self.starts)
         starts = np.diff(np.cumsum(self.starts)[keep], prepend=-1) > 0
         return type(self)(offsets_of(keep)[self.offsets], tokens[keep], starts)
 
-    def states_before_attempts(self) -> Ints:
-        """For each response, the state before its attempt: the only one that may predict it."""
-        return _states_before_attempts(self.offsets, self.starts)
+    def own_queries(self) -> "Queries":
+        """Each response's skill, asked of the state before its attempt: the only one that may predict it."""
+        return Queries(_states_before_attempts(self.offsets, self.starts), self.tokens >> 1)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -36,6 +36,13 @@ def recur(
     return torch.from_numpy(logits), _resize_blocks(torch.from_numpy(final), model.size, model.hidden)
 
 
+def answer(weights: Weights, tokens: NDArray[np.int32], offsets: Ints, queries: Queries) -> Floats:
+    """See `recurrence.answer`."""
+    model = _Padded(weights)
+    work = _plan(tokens, offsets, queries, model.size, from_zero=True, to_the_end=False)
+    return model.forward(work, None, _NO_TAPE)[0]
+
+
 def record(
     weights: Weights, tokens: NDArray[np.int32], offsets: Ints, queries: Queries, state: Tensor | None
 ) -> tuple[Floats, Backward]:

@@ -64,7 +64,7 @@ def tile(rows: int, width: int = WIDTH) -> Any:
     return multiply
 
 
-_full, _four, _two, _one = tile(TILE_ROWS), tile(4), tile(2), tile(1)
+_full, _four, _three, _two, _one = (tile(rows) for rows in (TILE_ROWS, 4, 3, 2, 1))
 
 
 @compiled()
@@ -99,13 +99,16 @@ def matmul(
                 lookback -= LINE
             left, out = at(a, row * a_row), at(c, row * c_row + panel * PANEL)
             remaining = rows - row
-            # With three-row tiles, four rows run faster as two pairs than as three and one.
-            if remaining >= TILE_ROWS and remaining != 4:
+            # No tile leaves one row behind: its few sums wait on each other, so it costs as much as two.
+            if remaining >= TILE_ROWS and remaining != TILE_ROWS + 1:
                 _full(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
                 row += TILE_ROWS
-            elif TILE_ROWS > 4 and remaining >= 4:
+            elif TILE_ROWS > 4 and remaining >= 4 and remaining != 5:
                 _four(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
                 row += 4
+            elif TILE_ROWS > 4 and remaining >= 3:
+                _three(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
+                row += 3
             elif remaining >= 2:
                 _two(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
                 row += 2

@@ -65,6 +65,14 @@ def run(
     return logits, state
 
 
+@torch.no_grad()
+def answer(weights: Weights, histories: Histories, queries: Queries) -> Floats:
+    """The logits of students who start from zero. Responses after their last query need not be run."""
+    if _default(weights) is fused:
+        return fused.answer(weights, histories.tokens, histories.offsets, queries)
+    return run(weights, histories, queries)[0].numpy(force=True)
+
+
 def differentiate(
     weights: Weights, histories: Histories, queries: Queries, loss: Loss, backend: Backend | None = None
 ) -> tuple[float, Weights]:

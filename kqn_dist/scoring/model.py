@@ -62,16 +62,14 @@ class Model:
         chosen = choose_skills(self.saved, None if skills is None else [str(skill) for skill in skills])
         frames = []
         for shard in dataset:
-            _, state = scorer.advance(shard.histories, predict=False)
+            state = scorer.states(shard.histories)
             frames += [plain_frame(block.mastery()) for block in scorer.blocks(shard, state, chosen)]
         return pl.concat(frames)
 
     def predict(self, data: Any, **options: Any) -> pl.DataFrame:
         """Each response's probability, from the student's state before its attempt."""
         dataset, scorer = self._read(data, options)
-        return pl.concat(
-            scorer.predictions(s, scorer.advance(s.histories)[0], dataset.summary) for s in dataset
-        )
+        return pl.concat(scorer.predictions(s, scorer.logits(s.histories), dataset.summary) for s in dataset)
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         return evaluate(self.saved, read_log(data, ReadOptions.of(options)))

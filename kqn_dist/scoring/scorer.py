@@ -14,7 +14,8 @@ from kqn_dist.data.dataset import codes_in
 from kqn_dist.data.shards import Shard
 from kqn_dist.errors import InputError
 from kqn_dist.model import recurrence
-from kqn_dist.model.batch import Floats, Histories, Queries, offsets_of
+from kqn_dist.model.batch import Floats, Histories, Ints, Queries, offsets_of
+from kqn_dist.model.jit import compiled
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.training.metrics import probabilities
 
@@ -99,19 +100,28 @@ class Scorer:
         self.model, self._vocabulary = model, vocabulary
         self._codes = codes_in(vocabulary, model.skill_ids)
 
-    def advance(
-        self, histories: Histories, state: Floats | None = None, predict: bool = True
-    ) -> tuple[Floats, Floats]:
-        """Each response's logit from before its attempt (NaN if unknown), and the final states."""
+    def logits(self, histories: Histories) -> Floats:
+        """Each response's logit from before its attempt, or NaN if its skill is unknown."""
         known = histories.recode(self._codes)
-        queries = Queries(known.states_before_attempts(), known.tokens >> 1) if predict else Queries.none()
+        return self._with_gaps(histories, recurrence.answer(self.model.weights, known, known.own_queries()))
+
+    def states(self, histories: Histories) -> Floats:
+        """Each student's final state."""
+        return recurrence.run(self.model.weights, histories.recode(self._codes), Queries.none())[1].numpy()
+
+    def advance(self, histories: Histories, state: Floats | None = None) -> tuple[Floats, Floats]:
+        """`logits` and `states` in one pass, from `state` on."""
+        known = histories.recode(self._codes)
         start = None if state is None else torch.from_numpy(state)
-        answers, final = recurrence.run(self.model.weights, known, queries, start)
-        logits = answers.numpy()
-        if predict and len(known.tokens) < len(histories.tokens):
-            logits = np.full(len(histories.tokens), np.nan, np.float32)
-            logits[self._codes[histories.tokens >> 1] >= 0] = answers.numpy()
-        return logits, final.numpy()
+        answers, final = recurrence.run(self.model.weights, known, known.own_queries(), start)
+        return self._with_gaps(histories, answers.numpy()), final.numpy()
+
+    def _with_gaps(self, histories: Histories, answers: Floats) -> Floats:
+        if len(answers) == len(histories.tokens):
+            return answers
+        logits = np.full(len(histories.tokens), np.nan, np.float32)
+        logits[self._codes[histories.tokens >> 1] >= 0] = answers
+        return logits
 
     def students(self, shard: Shard) -> pl.DataFrame:
         """`student_id`, and `from_starting_state`: whether the model knows none of their skills."""
@@ -155,17 +165,17 @@ class Scorer:
         shard: Shard,
         logits: Floats,
         summary: dict[str, Any],
-        attempts_before: NDArray[np.int64] | int = 0,
+        attempts_before: Ints | None = None,
     ) -> pl.DataFrame:
         """A row a response, with the columns of the log (`summary`) that lead back to it."""
         histories = shard.histories
-        owners, counted = histories.owners, offsets_of(histories.starts)
-        positions = counted[1:] - 1 - (counted[histories.offsets[:-1]] - attempts_before)[owners]
+        before = np.zeros(len(histories), np.int64) if attempts_before is None else attempts_before
+        owners, positions = _places(histories.offsets, histories.starts, before)
         probability = pooled = pl.Series(probabilities(logits), nan_to_null=True)
         if not histories.starts.all():
-            pooled = pl.Series(
-                probabilities(attempt_logits(histories, logits))[counted[1:] - 1], nan_to_null=True
-            )
+            each = probabilities(attempt_logits(histories, logits))
+            pooled = pl.Series(each[histories.starts.cumsum() - 1], nan_to_null=True)
+        sources = summary["sources"]
         columns: dict[str, pl.Series | pl.Expr] = {
             "student_id": pl.lit(shard.students["student_id"]).gather(pl.Series(owners)),
             "position": pl.Series(positions),
@@ -173,7 +183,7 @@ class Scorer:
             "correct": pl.col("correct").cast(pl.Int8),
             "probability": probability,
             "attempt_probability": pooled,
-            "source": pl.lit(pl.Series(summary["sources"])).gather("source"),
+            "source": pl.lit(pl.Series(sources)).gather("source") if len(sources) > 1 else pl.lit(sources[0]),
             "line": pl.col("line").cast(pl.Int64),
         }
         for role, default in (
@@ -189,6 +199,19 @@ class Scorer:
         return shard.rows.select(
             pl.lit(v).alias(k) if isinstance(v, pl.Series) else v.alias(k) for k, v in columns.items()
         )
+
+
+@compiled()
+def _places(
+    offsets: Ints, starts: NDArray[np.bool_], attempts_before: Ints
+) -> tuple[NDArray[np.uint32], Ints]:
+    """Each response's student, and the place of its attempt in that student's history."""
+    owners, positions = np.empty(len(starts), np.uint32), np.empty(len(starts), np.int64)
+    for student, attempts in enumerate(attempts_before):
+        for response in range(offsets[student], offsets[student + 1]):
+            attempts += starts[response]
+            owners[response], positions[response] = student, attempts - 1
+    return owners, positions
 
 
 def attempt_logits(histories: Histories, logits: Floats) -> Floats:

@@ -50,7 +50,7 @@ def predict(weights: Weights, chunks: Iterable[Histories]) -> Predictions:
             np.concatenate([targets.queries.states for targets in asked]),
             np.concatenate([targets.queries.skills for targets in asked]),
         )
-        logits = recurrence.run(weights, chunk, queries)[0].numpy(force=True)
+        logits = recurrence.answer(weights, chunk, queries)
         now, after, ahead = np.split(logits, np.cumsum([len(targets.shares) for targets in asked[:-1]]))
         move = metrics.probabilities(after) - metrics.probabilities(now)
         parts.append(

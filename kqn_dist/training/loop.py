@@ -177,7 +177,7 @@ class Trainer:
             attempts = Attempts.of(mine)
             about = np.flatnonzero(attempts.positions)
             targets = Targets.ask(mine, attempts, attempts.states_before[about], about)
-            logits.append(targets.pool(recurrence.run(weights, mine, targets.queries)[0].numpy(force=True)))
+            logits.append(targets.pool(recurrence.answer(weights, mine, targets.queries)))
             answers.append(attempts.correct[about])
         pooled = self._team.pool(np.concatenate(logits))
         correct = self._team.pool(np.concatenate(answers, dtype=np.float32)) > 0
