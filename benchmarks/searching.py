@@ -106,17 +106,17 @@ def race(bench: Bench) -> None:
 
 def workers(bench: Bench) -> None:
     """Memory is not watched here: that would take time from the two workers, but not from the one."""
-    settings = ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=24")
-    curves = []
-    for count in (1, 2):
+    settings = ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=16")
+    curves: list[list[list[float]]] = [[], []]
+    for turn, count in enumerate((1, 2) * 2):
         command = [KQN, "tune", bench.paper("ASSIST2009"), *(f"--set={text}" for text in settings)]
-        command += ["--cpus-per-worker=1", f"--workers={count}", f"--name=workers-{count}"]
+        command += ["--cpus-per-worker=1", f"--workers={count}", f"--name=workers-{turn}"]
         subprocess.run(command, check=True, capture_output=True)
-        outcome = (home() / f"searches/workers-{count}/trials/trial-001/outcome.json").read_json()
-        curves.append([epoch["seconds"] for epoch in outcome["curve"]])
+        outcome = (home() / f"searches/workers-{turn}/trials/trial-001/outcome.json").read_json()
+        curves[count - 1].append([epoch["seconds"] for epoch in outcome["curve"]])
     rows = {
-        "the median epoch": [statistics.median(curve) for curve in curves],
-        "the first, which loads the kernels": [curve[0] for curve in curves],
+        "the median epoch": [min(map(statistics.median, runs)) for runs in curves],
+        "the first, which loads the kernels": [min(run[0] for run in runs) for runs in curves],
     }
     show(
         "Seconds an epoch with a core a worker (LSTM 128, batch 128)",

@@ -91,7 +91,9 @@ def kernels(bench: Bench) -> None:
     sets |= {name: pl.concat(simulation.simulate(seed=11, **shape)) for name, shape in SIMULATED.items()}
     for (name, data), rnn, size in itertools.product(sets.items(), ("lstm", "gru"), (32, 64, 128)):
         case = Case(data, rnn, size)
-        limit = flops / (2 * size * size * (4 if rnn == "lstm" else 3)) / 1000
+        # No product is needed for a student's first response, which meets a zero state, or their last.
+        products = np.maximum(case.histories.lengths - 2, 0).sum() / case.responses
+        limit = flops / (2 * size * size * (4 if rnn == "lstm" else 3) * products) / 1000
         train, score, stock_train, stock_score = case.rates(case.train, case.score, *case.stock())
         ratios.append((name, train / stock_train, score / stock_score))
         rows.append(

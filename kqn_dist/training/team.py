@@ -1,5 +1,9 @@
 """The workers of one trial. Outside a process group, the team is this process alone."""
 
+import os
+import time
+from typing import Any
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -8,6 +12,16 @@ from torch import Tensor
 
 from kqn_dist.model.batch import Histories, Ints
 from kqn_dist.model.planning import deal
+
+_AWAKE_SECONDS = 0.05
+
+
+def _wait_awake(work: Any) -> None:
+    """Poll before sleeping. In a virtual machine, a core that sleeps at every step comes back slower."""
+    deadline = time.monotonic() + _AWAKE_SECONDS
+    while not work.is_completed() and time.monotonic() < deadline:
+        os.sched_yield()
+    work.wait()
 
 
 class Team:
@@ -24,12 +38,16 @@ class Team:
         return batch.take(mine), mine
 
     def add_up(self, tensor: Tensor) -> None:
-        if self.size == 2 and tensor.is_cpu:  # one exchange, where Gloo's ring takes two
-            both = tensor.new_empty(2, len(tensor))
-            dist.all_gather(list(both), tensor)
-            torch.add(both[0], both[1], out=tensor)
-        elif self.size > 1:
+        if self.size == 1:
+            return
+        if not tensor.is_cpu:
             dist.all_reduce(tensor)
+        elif self.size == 2:  # one exchange, where Gloo's ring takes two
+            both = tensor.new_empty(2, len(tensor))
+            _wait_awake(dist.all_gather(list(both), tensor, async_op=True))
+            torch.add(both[0], both[1], out=tensor)
+        else:
+            _wait_awake(dist.all_reduce(tensor, async_op=True))
 
     def any(self, flag: bool) -> bool:
         votes = torch.tensor([float(flag)], device=self.device)
