@@ -106,7 +106,7 @@ def race(bench: Bench) -> None:
 
 def workers(bench: Bench) -> None:
     """Memory is not watched here: that would take time from the two workers, but not from the one."""
-    settings = ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=16")
+    settings = ("recipe=paper", "rnn=lstm", "rnn_hidden=128", "mlp_hidden=128", "dim=128", "epochs=24")
     curves: list[list[list[float]]] = [[], []]
     for turn, count in enumerate((1, 2) * 2):
         command = [KQN, "tune", bench.paper("ASSIST2009"), *(f"--set={text}" for text in settings)]

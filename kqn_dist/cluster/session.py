@@ -43,6 +43,7 @@ def private_environment(home: Path, real_home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray binds the LAN address
         "RAY_AUTH_MODE": "token",  # loopback is open to the machine's other users
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # seconds of imports a trial, and no node to drain
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }

@@ -49,15 +49,13 @@ def schedule(
 def deal(lengths: Ints, hands: int) -> tuple[Ints, Ints, Ints]:
     """Deal students to `hands` of about equal work: `students`, `bounds` and `tape_starts`."""
     longest_first = np.argsort(-lengths, kind="mergesort")
-    loads = np.zeros(hands + 1, np.int64)
+    loads, costs = np.zeros(hands + 1, np.int64), np.zeros(hands, np.int64)
     counts = np.zeros(hands + 1, np.int64)
     hand_of = np.empty(len(lengths), np.int64)
     for student in longest_first:
-        hand = 0
-        for other in range(1, hands):
-            if loads[other + 1] < loads[hand + 1]:
-                hand = other
-        hand_of[student] = hand
+        hand = hand_of[student] = costs.argmin()
+        # The last steps, with few students left, are slow: a hand's longest history counts twice.
+        costs[hand] += lengths[student] * (1 if counts[hand + 1] else 2)
         loads[hand + 1] += lengths[student]
         counts[hand + 1] += 1
     bounds = np.cumsum(counts)

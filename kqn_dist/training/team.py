@@ -42,10 +42,10 @@ class Team:
             return
         if not tensor.is_cpu:
             dist.all_reduce(tensor)
-        elif self.size == 2:  # one exchange, where Gloo's ring takes two
-            both = tensor.new_empty(2, len(tensor))
-            _wait_awake(dist.all_gather(list(both), tensor, async_op=True))
-            torch.add(both[0], both[1], out=tensor)
+        elif self.size == 2:  # one swap and no copy, where Gloo's ring takes two rounds
+            theirs, sizes = torch.empty_like(tensor), [len(tensor) * (rank != self.rank) for rank in (0, 1)]
+            _wait_awake(dist.all_to_all_single(theirs, tensor, sizes, sizes, async_op=True))
+            tensor.add_(theirs)
         else:
             _wait_awake(dist.all_reduce(tensor, async_op=True))
 
