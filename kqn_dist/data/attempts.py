@@ -153,9 +153,8 @@ def join(rows: pl.DataFrame, rule: str | None) -> Joined:
     """Group rows that are `in_order` into attempts. An attempt stands where its first row stood."""
     by_cell = rule == BY_CELL and "joined" in rows
     by_rule = rule == BY_ITEM or (rule in (BY_TIME, BY_ITEM_AND_TIME) and _may_tie(rows))
-    apart = Joined(rows.drop("joined", strict=False).with_columns(start=True), rows.clear(), {})
     if not (by_cell or by_rule or "attempt" in rows):
-        return apart
+        return _apart(rows)
     index = np.arange(len(rows))
     leaders, repeated, merged = index.copy(), np.zeros(len(rows), np.bool_), {}
     loose = np.ones(len(rows), np.bool_)
@@ -180,12 +179,17 @@ def join(rows: pl.DataFrame, rule: str | None) -> Joined:
         lead(rule, shared["index"].to_numpy(), shared["leader"].to_numpy())
 
     if not merged and not repeated.any():
-        return apart
+        return _apart(rows)
     rows = rows.drop("joined", strict=False)
     places = _sort_by(leaders, _sort_by(rows["skill"].to_numpy().astype(np.int64), index[~repeated]))
     times = [rows[name].gather(leaders[places]) for name in time_columns(rows)]
     starts = np.diff(leaders[places], prepend=-1) != 0
     return Joined(rows[places].with_columns(*times, start=starts), rows.filter(repeated), merged)
+
+
+def _apart(rows: pl.DataFrame) -> Joined:
+    """Every row as an attempt of its own."""
+    return Joined(rows.drop("joined", strict=False).with_columns(start=True), rows.clear(), {})
 
 
 def _by_id(rows: pl.DataFrame) -> pl.DataFrame:

@@ -121,7 +121,7 @@ class _Cleaner:
         rows = rows if self.keep.all() else rows.filter(self.keep)
         rows, clock = self._order(rows)
         names = self._names(rows, known)
-        rows, skills = _one_skill_a_row(rows.drop_columns(["name"] * ("name" in self.roles)), lists)
+        rows, skills = _one_skill_a_row(rows.drop_columns(["name"] * ("name" in self.roles)), lists, counts)
         return rows, Findings(
             self.chunk.match,
             next(iter(self.chunk.names.values())),
@@ -222,11 +222,11 @@ def _has_comma(column: Any) -> bool:
     return any(b"," in characters.to_pybytes() for characters in column.buffers()[2:] if characters)
 
 
-def _one_skill_a_row(rows: Any, lists: Any) -> tuple[Any, list[str]]:
+def _one_skill_a_row(rows: Any, lists: Any, sizes: NDArray[np.int64]) -> tuple[Any, list[str]]:
     """Replace cell codes by skill codes, repeating the rows whose cell lists several."""
     codes = rows["skill"].to_numpy()
     used = np.bincount(codes, minlength=len(lists)) > 0
-    counts = lists.value_lengths().fill_null(0).to_numpy() * used
+    counts = sizes * used
     skills = lists.filter(used).flatten().dictionary_encode()
     places = (np.cumsum(counts) - counts).take(codes)
     if counts.max(initial=0) > 1:

@@ -54,6 +54,7 @@ def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     threads = min(pa.cpu_count(), _MAX_THREADS)  # in a Ray task, the CPUs that it was given
     pending: deque[Future[B]] = deque()
     with ThreadPoolExecutor(threads) as pool:
+        # Popped, so that the first two chunks do not stay in memory to the end.
         for item in chain((firsts.popleft() for _ in range(2)), rest):
             pending.append(pool.submit(function, item))
             if len(pending) > threads:
