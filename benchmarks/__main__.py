@@ -23,7 +23,7 @@ SUITES = {
 
 
 def main(
-    data: Annotated[Path, typer.Argument(help="The data folder of the DKVMN repository.", exists=True)],
+    data: Annotated[Path, typer.Argument(help="The public data: see docs/benchmarks.md.", exists=True)],
     suites: Annotated[list[str] | None, typer.Argument(help=f"Some of: {', '.join(SUITES)}.")] = None,
     work: Annotated[Path, typer.Option(help="Where large inputs are kept: about 10 GB.")] = Path(
         "benchmark-runs"

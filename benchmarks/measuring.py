@@ -1,10 +1,12 @@
 """Timing functions and whole commands, and printing the figures as Markdown."""
 
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +18,9 @@ from typing import Any
 import psutil
 
 KQN = str(Path(sys.executable).with_name("kqn-dist"))
+ROOT = Path(__file__).parents[1]
+BASELINE = "ac56888"
+"""The commit of release 0.1.0, which some suites time beside this code."""
 PAPER_SETS = {
     "ASSIST2009": "assist2009_updated/assist2009_updated_{}.csv",
     "ASSIST2015": "assist2015/assist2015_{}.csv",
@@ -26,11 +31,11 @@ PAPER_SETS = {
 
 @dataclass(frozen=True)
 class Bench:
-    data: Path  # the DKVMN data folder
+    data: Path  # with the folders `paper`, `questions` and `logs`: see docs/benchmarks.md
     work: Path  # keeps large inputs from run to run
 
     def paper(self, name: str, part: str = "train") -> Path:
-        return self.data / PAPER_SETS[name].format(part)
+        return self.data / "paper" / PAPER_SETS[name].format(part)
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         if not (self.work / name).exists():
@@ -39,6 +44,17 @@ class Bench:
 
     def simulated(self, name: str, *options: object) -> Path:
         return self.made(name, lambda path: kqn("simulate", *options, "--out", path))
+
+    @property
+    def baseline(self) -> Path:
+        """The source of 0.1.0, for the `source` of `kqn` and `python`."""
+        return self.made(BASELINE, _check_out_baseline)
+
+
+def _check_out_baseline(folder: Path) -> None:
+    archive = subprocess.run(["git", "archive", BASELINE], cwd=ROOT, check=True, capture_output=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
 
 
 def best_time(function: Callable[[], object], repeats: int = 3) -> float:
@@ -88,8 +104,16 @@ def measured(*command: object, env: dict[str, str] | None = None) -> Usage:
         )
 
 
-def kqn(*arguments: object) -> Usage:
-    return measured(KQN, *arguments, "--json")
+def python(*arguments: object, source: Path = ROOT, env: dict[str, str] | None = None) -> Usage:
+    """Run Python on the packages in `source`. Each source has its own cache and MLflow store."""
+    env = {"PYTHONPATH": str(source), **(env or {})}
+    if source != ROOT:
+        env["KQN_DIST_HOME"] = f"{os.environ['KQN_DIST_HOME']}/{source.name}"
+    return measured(sys.executable, "-P", *arguments, env=env)
+
+
+def kqn(*arguments: object, source: Path = ROOT) -> Usage:
+    return python("-m", "kqn_dist", *arguments, "--json", source=source)
 
 
 def in_process(
@@ -98,7 +122,7 @@ def in_process(
     """Call a module-level function in a process of its own, with its arguments as text."""
     code = f"import json, sys; from {function.__module__} import {function.__name__} as f\n"
     code += "print(json.dumps(f(*sys.argv[1:])))"
-    return measured(sys.executable, "-c", code, *arguments, env=env)
+    return python("-c", code, *arguments, env=env)
 
 
 def markdown(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
