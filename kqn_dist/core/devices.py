@@ -3,13 +3,20 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kqn_dist.core.errors import InputError
+
+
+class Movable(Protocol):
+    """Something that holds a model."""
+
+    def to(self, device: torch.device, /) -> Self:
+        """The same, working on `device`."""
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
