@@ -109,7 +109,7 @@ def main(data: Path, device: str, epochs: int) -> None:
     network = trainer(
         Settings(epochs=epochs), train.take(order[fifth:]), device, train.take(order[:fifth])
     ).run()
-    print(f"test AUC {evaluation.summarise(evaluation.predict(network.to(device), [test]))['auc']:.4f}")
+    print(f"test AUC {evaluation.measure(network.to(device), [test])['auc']:.4f}")
 
     settings = Settings.of(
         {"recipe": "paper", "rnn": "lstm", "rnn_hidden": 128, "mlp_hidden": 128, "dim": 128}

@@ -79,7 +79,7 @@ class Run:
             if model := conclude(training, None, refit).model:
                 model.save(self.folder / "model")
             students = refit.held_out(self._relabelled(training.students(test)))
-            file.write_json(evaluation.summarise(evaluation.predict(refit.network(), students)))
+            file.write_json(evaluation.measure(refit.network(), students))
         return file.read_json()
 
     def epoch_seconds(self) -> float:

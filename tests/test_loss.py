@@ -116,7 +116,7 @@ def test_the_paper_recipe_is_the_papers_loss(log):
         dropout_masks(settings, np.random.default_rng(0)),
     )
     count = count_targets(settings, batch)
-    measures = evaluation.summarise(evaluation.predict(network, [batch]))
+    measures = evaluation.measure(network, [batch])
     assert count == measures["targets"] == len(log) - 300
     loss = mean_loss(network, settings, batch, seeds, masks, count)
     assert loss.item() == pytest.approx(measures["log_loss"], rel=1e-5)

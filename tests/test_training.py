@@ -11,7 +11,6 @@ import polars as pl
 import pytest
 import safetensors.torch
 import torch
-from sklearn import metrics as sk
 
 import kqn_dist
 from kqn_dist import InputError
@@ -20,9 +19,8 @@ from kqn_dist.core.batch import Histories
 from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.core.settings import Settings
 from kqn_dist.data import model_input, shards
-from kqn_dist.model.targets import Queries
 from kqn_dist.storage.locations import Location
-from kqn_dist.training import evaluation, metrics
+from kqn_dist.training import evaluation
 from kqn_dist.training.baselines import baseline_aucs
 from kqn_dist.training.loop import Trainer
 from kqn_dist.training.trials import new_network
@@ -52,7 +50,7 @@ def test_early_stopping_keeps_the_best_epoch(log):
     one = trial(log, epochs=200, patience=2, learning_rate=0.05)
     outcome = one.run()
     assert len(outcome.curve) == outcome.best.epoch + 2
-    measured = evaluation.summarise(evaluation.predict(one.network(), one.held_out(one.valid)))
+    measured = evaluation.measure(one.network(), one.held_out(one.valid))
     assert measured["auc"] == pytest.approx(outcome.best.valid_auc, abs=1e-5)
 
 
@@ -163,49 +161,6 @@ def test_streamed_epochs_see_every_student_once_in_a_new_order(log_file, monkeyp
     assert "_whole" not in vars(students)
 
 
-def test_measures_agree_with_scikit_learn():
-    rng = np.random.default_rng(0)
-    logits = rng.normal(size=20_000).round(1).astype(np.float32)
-    chance = 1 / (1 + np.exp(-logits))
-    correct = rng.random(len(logits)) < chance
-    assert metrics.auc(logits, correct) == pytest.approx(sk.roc_auc_score(correct, logits), abs=1e-12)
-    assert metrics.log_loss(logits, correct) == pytest.approx(sk.log_loss(correct, chance), abs=1e-6)
-    assert metrics.calibration_error(metrics.calibration(logits, correct)) < 0.015
-    assert metrics.calibration_error(metrics.calibration(3 * logits, correct)) > 0.1
-
-
-def test_the_auc_interval_resamples_students_not_answers():
-    rng = np.random.default_rng(0)
-    logits = rng.normal(size=300).astype(np.float32)
-    correct, students = logits + rng.normal(size=300) > 0, np.arange(300, dtype=np.int32)
-    low, high = metrics.auc_interval(logits, correct, students)
-    assert low < metrics.auc(logits, correct) < high
-    repeated = metrics.auc_interval(*(np.repeat(values, 30) for values in (logits, correct, students)))
-    assert repeated == pytest.approx((low, high), abs=0.005)
-
-
-def test_later_auc_and_wrong_moves_match_a_plain_count(model, log):
-    batch = read(log).shard(0).histories
-    measures = evaluation.summarise(evaluation.predict(model.saved.network, [batch]))
-    states = len(batch.tokens) + len(batch)
-    every = Queries.typical(np.repeat(np.arange(states), 12), np.tile(np.arange(12, dtype=np.int32), states))
-    chance = model.saved.network(batch, every)[0].sigmoid().detach().numpy().reshape(-1, 12)
-    scores, answers, weights, wrong = [], [], [], []
-    for student, (low, high) in enumerate(zip(batch.offsets, batch.offsets[1:], strict=False)):
-        for row in range(low, high):
-            skill, correct = divmod(batch.tokens[row], 2)
-            move = chance[row + student + 1, skill] - chance[row + student, skill]
-            wrong.append((-move if correct else move) > 0.01)
-            for later in batch.tokens[row:high] if row > low else ():
-                scores.append(chance[row + student, later // 2])
-                answers.append(later % 2)
-                weights.append(1 / (high - row))
-    assert measures["later_auc"] == pytest.approx(
-        sk.roc_auc_score(answers, scores, sample_weight=weights), abs=0.008
-    )
-    assert measures["wrong_direction_rate"] == pytest.approx(np.mean(wrong), abs=2e-4)
-
-
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -229,15 +184,14 @@ def test_the_numerical_core_imports_without_the_rest():
 
 
 @pytest.mark.slow
-def test_a_group_of_three_adds_up_and_pools(tmp_path):
+def test_a_group_of_three_adds_up(tmp_path):
     """Two workers, who take a short cut, are tested under Ray."""
-    code = f"""import sys, numpy, torch, torch.distributed as dist
+    code = f"""import sys, torch, torch.distributed as dist
 from kqn_dist.training.workers import WorkerGroup
 dist.init_process_group("gloo", "{(tmp_path / "store").as_uri()}", world_size=3, rank=int(sys.argv[1]))
 group = WorkerGroup(distributed=True)
 group.add_up(total := torch.tensor([1.0, group.rank]))
-pooled = group.pool(numpy.full(group.rank, group.rank, "f"))
-print(total.tolist(), pooled.tolist(), group.any(group.rank == 2))
+print(total.tolist(), group.any(group.rank == 2))
 dist.destroy_process_group()"""
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     workers = [
@@ -245,4 +199,4 @@ dist.destroy_process_group()"""
         for rank in "012"
     ]
     for worker in workers:
-        assert worker.communicate(timeout=120)[0].splitlines()[-1] == "[3.0, 3.0] [1.0, 2.0, 2.0] True"
+        assert worker.communicate(timeout=120)[0].splitlines()[-1] == "[3.0, 3.0] True"

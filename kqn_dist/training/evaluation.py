@@ -101,6 +101,11 @@ def summarise(predictions: Predictions) -> dict[str, Any]:
     }
 
 
+def measure(network: Network, chunks: Iterable[Histories]) -> dict[str, Any]:
+    """The overall measures of a network on some students."""
+    return summarise(predict(network, chunks))
+
+
 def slices(predictions: Predictions, skill_ids: list[str]) -> dict[str, list[dict[str, Any]]]:
     """The measures by length of history and by skill, first attempts included."""
     by_history = []

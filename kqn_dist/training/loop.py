@@ -14,11 +14,10 @@ from kqn_dist.core.errors import DivergedError
 from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.core.settings import Settings
 from kqn_dist.model.network import Network
-from kqn_dist.model.targets import Targets
-from kqn_dist.training import metrics
 from kqn_dist.training.checkpoints import Checkpoint, Epoch
 from kqn_dist.training.loss import Terms, count_targets, dropout_masks, hide_questions
 from kqn_dist.training.optimiser import Optimiser
+from kqn_dist.training.validation import validate
 from kqn_dist.training.workers import WorkerGroup
 
 __all__ = ["Epoch", "Trainer", "best_epoch"]
@@ -83,7 +82,8 @@ class Trainer:
                 if count := count_targets(self.settings, batch):
                     loss += self._step(batch, count, rng) * count
                     targets += count
-        scores = self._validate(self._valid) if self._valid else ()
+        scores = validate(self._averaged, self._valid, self._group) if self._valid else (None, None)
+        self._require_finite(scores[1] or 0.0, "validation loss")
         self.curve.append(Epoch(number, time.perf_counter() - started, loss / max(targets, 1), *scores))
         if best_epoch(self.curve).epoch == number:
             self._require_finite(self._optimiser.average.sum().item(), "weights")
@@ -131,19 +131,6 @@ class Trainer:
             for role, vector in roles.items()
             for name, tensor in optimiser.named(vector).items()
         }
-
-    @torch.no_grad()
-    def _validate(self, valid: HistoryLoader) -> tuple[float | None, float | None]:
-        logits, answers = [], []
-        for chunk in valid:
-            mine, _ = self._group.share(chunk)
-            targets, correct = Targets.scored(mine)
-            logits.append(targets.pool(self._averaged(mine, targets.queries)[0]))
-            answers.append(correct)
-        pooled = self._group.pool(torch.cat(logits).cpu().numpy())
-        correct = self._group.pool(np.concatenate(answers, dtype=np.float32)) > 0
-        self._require_finite(float(pooled.sum()), "validation loss")
-        return metrics.auc(pooled, correct), metrics.log_loss(pooled, correct)
 
     def _require_finite(self, value: float, what: str) -> float:
         if not math.isfinite(value):

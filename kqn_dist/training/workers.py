@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kqn_dist.core.batch import Histories, Ints
@@ -53,15 +52,3 @@ class WorkerGroup:
         votes = torch.tensor([float(flag)], device=self.device)
         self.add_up(votes)
         return bool(votes.item())
-
-    def pool(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Every worker's values, end to end."""
-        if self.size == 1:
-            return values
-        counts = torch.zeros(self.size, dtype=torch.int64, device=self.device)
-        counts[self.rank] = len(values)
-        self.add_up(counts)
-        pooled = torch.zeros(int(counts.sum()), device=self.device)
-        pooled.split(counts.tolist())[self.rank].copy_(torch.as_tensor(values))
-        self.add_up(pooled)
-        return pooled.cpu().numpy()
