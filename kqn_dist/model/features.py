@@ -13,6 +13,7 @@ import numpy as np
 
 from kqn_dist.core.batch import Floats
 from kqn_dist.core.jit import compiled
+from kqn_dist.ops.cpu.simd import WIDTH, clamp, load, splat, total
 
 RECENT = 64
 """How many attempts back the record remembers the questions."""
@@ -38,54 +39,72 @@ BREAK_FEATURES = [3, 11]
 OPTIONAL_FEATURES = [*BREAK_FEATURES, *range(12, 19)]
 """The query features that only a log with times or with questions gives."""
 
-_LOGS = np.log1p(np.arange(2048, dtype=np.float32))
-_inline = compiled(forceinline=True, error_model="numpy")
+Address = Any
+"""Of float32 numbers, from `simd.pointer`. A view of an array would cost more to make than the features."""
+
+_F = np.float32  # numba would widen an expression with a plain Python number to float64
+_LOGS = np.log1p(np.arange(2**15, dtype=np.float32))
+_inline = compiled(forceinline=True, error_model="numpy", _nrt=False)
 
 
 @_inline
 def _log(count: Any) -> Any:
-    return _LOGS[int(count)] if count < len(_LOGS) else np.float32(np.log1p(count))
+    return _LOGS[np.uint32(count)] if count < len(_LOGS) else _F(np.log1p(count))
 
 
 @_inline
-def time_at(record: Floats, place: int) -> int:
+def time_at(record: Address, place: int) -> int:
     return int(record[place]) * 2**16 + int(record[place + 1]) + NO_TIME
 
 
 @_inline
-def _set_time(record: Floats, place: int, time: int) -> None:
+def _set_time(record: Address, place: int, time: int) -> None:
     record[place], record[place + 1] = (time - NO_TIME) >> 16, (time - NO_TIME) & (2**16 - 1)
 
 
 @_inline
-def _gap(earlier: int, later: int) -> int:
-    return 0 if earlier == NO_TIME or later == NO_TIME else max(later - earlier, 0)
+def _breaks(earlier: int, later: int) -> int:
+    """The gap between two times, in whole units of `BREAK`."""
+    return max(later - earlier, 0) // BREAK * (earlier != NO_TIME)
 
 
 @_inline
-def is_tried(skill: Floats) -> bool:
+def is_tried(skill: Address) -> bool:
     return bool(skill[LAST] > 0)
 
 
 @_inline
-def describe_student(student: Floats, now: int, out: Floats) -> None:
-    """The first `STUDENT_FEATURES` of a query, which are the same for every skill."""
-    out[0] = 3 * student[SUM] / (student[RESPONSES] + 10)
-    out[1] = 3 * student[MEAN]
-    out[2] = _log(student[RESPONSES]) / 4
-    out[3] = _log(_gap(time_at(student, TIME), now) // BREAK) / 3
+def recent_attempt(student: Address, since: int) -> int:
+    """`2 * key + correct` of the attempt that has had `since` others after it."""
+    return int(student[RING + (int(student[ATTEMPTS]) - 1 - since) % RECENT])
 
 
 @_inline
-def _recall(student: Floats, key: Key) -> tuple[int, int, int, int]:
+def describe_student(student: Address, now: int, out: Address) -> None:
+    """The first `STUDENT_FEATURES` of a query, which are the same for every skill."""
+    out[0] = _F(3) * student[SUM] / (student[RESPONSES] + _F(10))
+    out[1] = _F(3) * student[MEAN]
+    out[2] = _log(student[RESPONSES]) / _F(4)
+    out[3] = _log(_breaks(time_at(student, TIME), now)) / _F(3)
+
+
+@_inline
+def _in_ring(student: Address, entry: Key) -> int:
+    """How often the ring holds `entry`. All are whole numbers, so each other one differs by at least 1."""
+    others = splat(0.0)
+    for place in range(RING, RING + RECENT, WIDTH):
+        differs = clamp(load(student, place) - _F(entry), 1.0)
+        others = others + differs * differs
+    return RECENT - int(total(others))
+
+
+@_inline
+def _recall(student: Address, key: Key) -> tuple[int, int, int, int]:
     """Of recent attempts at a question: how many right and wrong, the last (±1), and the attempts since."""
-    right = wrong = 0
-    for place in range(RECENT):
-        right += student[RING + place] == np.float32(2 * key + 1)
-        wrong += student[RING + place] == np.float32(2 * key)
-    if key and right + wrong:
+    right, wrong = (_in_ring(student, 2 * key + 1), _in_ring(student, 2 * key)) if key else (0, 0)
+    if right + wrong:
         for since in range(RECENT):
-            entry = int(student[RING + (int(student[ATTEMPTS]) - 1 - since) % RECENT])
+            entry = recent_attempt(student, since)
             if entry >> 1 == key:
                 return right, wrong, 2 * (entry & 1) - 1, since
     return 0, 0, 0, 0
@@ -93,59 +112,64 @@ def _recall(student: Floats, key: Key) -> tuple[int, int, int, int]:
 
 @_inline
 def describe(
-    student: Floats, skill: Floats, now: int, key: Key, difficulty: Number, evidence: Number, out: Floats
+    student: Address, skill: Address, now: int, key: Key, difficulty: Number, evidence: Number, out: Address
 ) -> bool:
     """The features of a query about a question of a skill, at the time `now`.
 
     False for a *plain* query, which has none: a typical question of a skill that the student has not tried.
     """
-    if not (is_tried(skill) or evidence):
+    if not (evidence or is_tried(skill)):
         return False
     describe_student(student, now, out)
-    tries = skill[RIGHT] + skill[WRONG]
-    out[4], out[5] = _log(skill[RIGHT]) / 2, _log(skill[WRONG]) / 2
-    out[6], out[7], out[8] = 2 * skill[FAST], 3 * skill[SLOW], 3 * skill[SKILL_SUM] / (tries + 3)
+    tries, last = skill[RIGHT] + skill[WRONG], time_at(student, TIME)
+    out[4], out[5] = _log(skill[RIGHT]) / _F(2), _log(skill[WRONG]) / _F(2)
+    out[6], out[7] = _F(2) * skill[FAST], _F(3) * skill[SLOW]
+    out[8] = _F(3) * skill[SKILL_SUM] / (tries + _F(3))
     out[9] = tries == 0
-    out[10] = _log(student[RESPONSES] - skill[LAST]) / 3 if tries else 0
-    last = time_at(student, TIME)
-    out[11] = _log(_gap(time_at(skill, SKILL_TIME), last) // BREAK + _gap(last, now) // BREAK) / 3
+    out[10] = _log(student[RESPONSES] - skill[LAST]) / _F(3) * _F(tries != 0)
+    out[11] = _log(_breaks(time_at(skill, SKILL_TIME), last) + _breaks(last, now)) / _F(3)
     right, wrong, answer, since = _recall(student, key)
     out[12], out[13], out[14] = _log(right), _log(wrong), answer
-    out[15] = 1 - _log(since) / 5 if answer else 0
+    out[15] = _F(1) - _log(since) / _F(5) if answer else _F(0)
     out[16] = answer != 0 and since == 0
-    out[17], out[18] = difficulty, _log(evidence) / 3
+    out[17], out[18] = difficulty, _log(evidence) / _F(3)
     out[19] = 1
     return True
 
 
 @_inline
+def residual_of(correct: bool, prior: Number, difficulty: Number) -> np.float32:
+    return _F(correct - 1 / (1 + np.exp(difficulty - prior)))
+
+
+@_inline
 def absorb(
-    student: Floats,
-    skill: Floats,
+    student: Address,
+    skill: Address,
     correct: bool,
     start: bool,
     time: int,
     key: Key,
-    prior: Number,
+    residual: np.float32,
     difficulty: Number,
-    out: Floats,
+    out: Address,
 ) -> None:
     """Take a response into the record, and put in `out` the features that it gives the RNN."""
-    residual = np.float32(correct - 1 / (1 + np.exp(difficulty - prior)))
-    out[0] = 2 * residual
-    out[1], out[2] = difficulty * correct, difficulty * (not correct)
-    out[3] = _log(_gap(time_at(student, TIME), time) // BREAK) / 3
-    out[4] = start and key != 0 and int(student[RING + (int(student[ATTEMPTS]) - 1) % RECENT]) >> 1 == key
+    out[0] = _F(2) * residual
+    out[1], out[2] = difficulty * _F(correct), difficulty * _F(not correct)
+    out[3] = _log(_breaks(time_at(student, TIME), time)) / _F(3)
+    out[4] = start and key != 0 and recent_attempt(student, 0) >> 1 == key
 
-    student[RESPONSES] += 1
+    student[RESPONSES] += _F(1)
     student[SUM] += residual
-    student[MEAN] += np.float32(0.1) * (residual - student[MEAN])
+    student[MEAN] += _F(0.1) * (residual - student[MEAN])
     if start:
         student[RING + int(student[ATTEMPTS]) % RECENT] = 2 * key + correct
-        student[ATTEMPTS] += 1
-    skill[RIGHT if correct else WRONG] += 1
-    skill[FAST] += np.float32(0.5) * (residual - skill[FAST])
-    skill[SLOW] += np.float32(0.15) * (residual - skill[SLOW])
+        student[ATTEMPTS] += _F(1)
+    skill[RIGHT] += _F(correct)
+    skill[WRONG] += _F(not correct)
+    skill[FAST] += _F(0.5) * (residual - skill[FAST])
+    skill[SLOW] += _F(0.15) * (residual - skill[SLOW])
     skill[SKILL_SUM] += residual
     skill[LAST] = student[RESPONSES]
     if time != NO_TIME:

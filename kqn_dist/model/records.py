@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from kqn_dist.core.batch import Codes, Flags, Floats, Histories, Ints, Ragged, offsets_of
+from kqn_dist.core.batch import Codes, Flags, Floats, Histories, Ints, Ragged
 from kqn_dist.core.jit import compiled
 from kqn_dist.model.features import (
     INPUT_FEATURES,
@@ -14,19 +14,23 @@ from kqn_dist.model.features import (
     SKILL_SIZE,
     STUDENT_FEATURES,
     STUDENT_SIZE,
+    Address,
     Key,
     Number,
     absorb,
     counts_are_sound,
     describe,
     describe_student,
-    is_tried,
+    residual_of,
 )
 from kqn_dist.model.targets import Queries
 from kqn_dist.ops.cpu.planning import chain
+from kqn_dist.ops.cpu.simd import at, pointer
 
 _TYPICAL = (np.int32(0), np.float32(0), np.float32(0))  # a question's key, difficulty and evidence
-_inline = compiled(forceinline=True)
+_ENTRY = 1 + SKILL_SIZE  # a skill's code and its part
+_BLANK = np.zeros(STUDENT_SIZE, np.float32)  # the part of a new student, or of an untried skill
+_inline = compiled(forceinline=True, _nrt=False)
 
 
 @dataclass(frozen=True)
@@ -45,34 +49,9 @@ class Records(Ragged):
 
 
 @_inline
-def _copy(source: Floats, target: Floats, count: int) -> None:
-    """A loop, which numba compiles far sooner than an assignment to a slice."""
+def _copy(source: Address, target: Address, count: int) -> None:
     for place in range(count):
         target[place] = source[place]
-
-
-@_inline
-def _unpack(record: Floats, student: Floats, skills: Floats, practised: Codes) -> int:
-    """Spread a record over `student` and zeroed `skills`. List its skills in `practised`, and count them."""
-    _copy(_student_of(record), student, STUDENT_SIZE)
-    count = 0
-    for first in range(STUDENT_SIZE, len(record), 1 + SKILL_SIZE):
-        practised[count] = int(record[first])
-        _copy(record[first + 1 :], skills[practised[count]], SKILL_SIZE)
-        count += 1
-    return count
-
-
-@_inline
-def _pack(student: Floats, skills: Floats, practised: Codes, record: Floats) -> int:
-    """The reverse. Gives the record's length."""
-    length = STUDENT_SIZE if len(practised) else 0
-    _copy(student, record, length)
-    for skill in practised:
-        record[length] = skill
-        _copy(skills[skill], record[length + 1 :], SKILL_SIZE)
-        length += 1 + SKILL_SIZE
-    return length
 
 
 class Responses(NamedTuple):
@@ -115,12 +94,11 @@ def compute_features(
 ) -> Features:
     """Take students through their responses, from `records` on, and describe each query on the way."""
     records = records or Records.blank(len(batch))
-    links = chain(queries.states, batch.responses + len(batch))
-    asked = np.require(queries.skills, requirements="W"), queries.responses
-    inputs, students, difficulties, described, features, lengths, values = _walk(
-        batch.offsets, Responses.of(batch), priors, links, asked, records.offsets, records.values, final
+    asked = queries.states, np.require(queries.skills, requirements="W"), queries.responses
+    inputs, students, difficulties, described, features, offsets, values = _walk(
+        batch.offsets, Responses.of(batch), priors, asked, records.offsets, records.values, final
     )
-    return Features(inputs, students, difficulties, described, features, Records(offsets_of(lengths), values))
+    return Features(inputs, students, difficulties, described, features, Records(offsets, values))
 
 
 @compiled(error_model="numpy")
@@ -128,67 +106,53 @@ def _walk(
     offsets: Ints,
     responses: Responses,
     priors: Floats,
-    links: tuple[Codes, Codes],
-    asked: tuple[Codes, Ints],
+    queries: tuple[Ints, Codes, Ints],
     record_offsets: Ints,
     record_values: Floats,
     final: bool,
 ) -> tuple[Floats, Floats, Floats, Ints, Floats, Ints, Floats]:
-    (first_query, next_query), (asked_skills, about) = links, asked
+    """Each student's record grows in place at the end of `values`, where `place_of` finds its skills."""
+    (states, asked_skills, about), count = queries, len(offsets) - 1
     skill_of, correct, start, time, key, difficulty, evidence = responses
+    first_query, next_query = chain(states, len(skill_of) + count)
+    residuals = np.empty(len(skill_of), np.float32)
+    for r, k in enumerate(skill_of):  # by itself, so that the walk does not wait for each exponential
+        residuals[r] = residual_of(correct[r], priors[k], difficulty[r])
     inputs = np.empty((len(skill_of), INPUT_FEATURES), np.float32)
-    students, difficulties = (
-        np.empty((len(about), STUDENT_FEATURES), np.float32),
-        np.zeros(len(about), np.float32),
-    )
-    described, features, count = (
-        np.empty(len(about), np.int64),
-        np.empty((len(about), QUERY_FEATURES), np.float32),
-        0,
-    )
-    lengths, written = np.zeros(len(offsets) - 1, np.int64), 0
-    most = (
-        len(record_values)
-        + len(lengths) * STUDENT_SIZE
-        + min(len(skill_of), len(lengths) * len(priors)) * (1 + SKILL_SIZE)
-    )
-    values = np.empty(most if final else 0, np.float32)
-    student, skills = np.zeros(STUDENT_SIZE, np.float32), np.zeros((len(priors), SKILL_SIZE), np.float32)
-    practised = np.empty(len(priors), np.int32)
-    for i in range(len(lengths)):
-        known = _unpack(record_values[record_offsets[i] : record_offsets[i + 1]], student, skills, practised)
+    students = np.empty((len(about), STUDENT_FEATURES), np.float32)
+    features = np.empty((len(about), QUERY_FEATURES), np.float32)
+    difficulties, described = np.empty(len(about), np.float32), np.empty(len(about), np.int64)
+    most = len(record_values) + count * STUDENT_SIZE + (min(len(skill_of), count * len(priors)) + 1) * _ENTRY
+    values, ends = np.empty(most, np.float32), np.zeros(count + 1, np.int64)
+    place_of, blank, found = np.zeros(len(priors), np.int32), pointer(_BLANK), 0
+    for i in range(count):
+        record, length = at(pointer(values), ends[i]), record_offsets[i + 1] - record_offsets[i]
+        _copy(blank, record, STUDENT_SIZE)
+        _copy(at(pointer(record_values), record_offsets[i]), record, length)
+        length = max(length, STUDENT_SIZE)
+        for first in range(STUDENT_SIZE, length, _ENTRY):
+            place_of[int(record[first])] = first
         for r in range(offsets[i], offsets[i + 1] + 1):
+            _copy(blank, at(record, length), _ENTRY)  # the entry of any skill that is not yet tried
             query = first_query[r + i]
             while query >= 0:
-                skill, q = skills[asked_skills[query]], about[query]
+                q, skill = about[query], at(record, (place_of[asked_skills[query]] or length) + 1)
                 now = NO_TIME if q < 0 else time[r]  # when the block began
-                describe_student(student, now, students[query])
+                describe_student(record, now, at(pointer(students), query * STUDENT_FEATURES))
                 question = (key[q], difficulty[q], evidence[q]) if q >= 0 else _TYPICAL
-                described[count], difficulties[query] = query, question[1]
-                count += describe(student, skill, now, question[0], question[1], question[2], features[count])
+                described[found], difficulties[query] = query, question[1]
+                out = at(pointer(features), found * QUERY_FEATURES)
+                found += describe(record, skill, now, question[0], question[1], question[2], out)
                 query = next_query[query]
             if r < offsets[i + 1]:
-                k = skill_of[r]
-                if not is_tried(skills[k]):
-                    practised[known] = k
-                    known += 1
-                absorb(
-                    student,
-                    skills[k],
-                    correct[r],
-                    start[r],
-                    time[r],
-                    key[r],
-                    priors[k],
-                    difficulty[r],
-                    inputs[r],
-                )
-        if final:
-            lengths[i] = _pack(student, skills, practised[:known], values[written:])
-            written += lengths[i]
-        for k in practised[:known]:
-            skills[k].fill(0)
-    return inputs, students, difficulties, described[:count], features[:count], lengths, values[:written]
+                first = place_of[skill_of[r]] = place_of[skill_of[r]] or length
+                record[first], length = skill_of[r], max(length, first + _ENTRY)
+                skill, out = at(record, first + 1), at(pointer(inputs), r * INPUT_FEATURES)
+                absorb(record, skill, correct[r], start[r], time[r], key[r], residuals[r], difficulty[r], out)
+        for first in range(STUDENT_SIZE, length, _ENTRY):
+            place_of[int(record[first])] = 0
+        ends[i + 1] = ends[i] + (length if final and length > STUDENT_SIZE else 0)
+    return inputs, students, difficulties, described[:found], features[:found], ends, values[: ends[-1]]
 
 
 Described = tuple[Floats, Codes, Codes, Floats]
@@ -199,18 +163,19 @@ Described = tuple[Floats, Codes, Codes, Floats]
 def describe_practised(offsets: Ints, values: Floats, now: int) -> Described:
     """Of `Records`: a typical question of every skill."""
     students = np.empty((len(offsets) - 1, STUDENT_FEATURES), np.float32)
-    most, count = len(values) // (1 + SKILL_SIZE), 0
+    most, count = len(values) // _ENTRY, 0
     owners, skills, features = (
         np.empty(most, np.int32),
         np.empty(most, np.int32),
         np.empty((most, QUERY_FEATURES), np.float32),
     )
     for i in range(len(students)):
-        student = _student_of(values[offsets[i] : offsets[i + 1]])
-        describe_student(student, now, students[i])
-        for first in range(offsets[i] + STUDENT_SIZE, offsets[i + 1], 1 + SKILL_SIZE):
-            owners[count], skills[count] = i, int(values[first])
-            count += describe(student, values[first + 1 :], now, *_TYPICAL, features[count])
+        record = at(pointer(values), offsets[i]) if offsets[i + 1] > offsets[i] else pointer(_BLANK)
+        describe_student(record, now, at(pointer(students), i * STUDENT_FEATURES))
+        for first in range(STUDENT_SIZE, offsets[i + 1] - offsets[i], _ENTRY):
+            owners[count], skills[count] = i, int(record[first])
+            out = at(pointer(features), count * QUERY_FEATURES)
+            count += describe(record, at(record, first + 1), now, *_TYPICAL, out)
     return students, owners[:count], skills[:count], features[:count]
 
 
@@ -219,13 +184,17 @@ def describe_question(
     record: Floats, skills: Codes, now: int, key: Key, difficulty: Number, evidence: Number
 ) -> Described:
     """Of one record: one question, for each of its `skills`, which are numbered by their place."""
-    student, students = _student_of(record), np.empty((1, STUDENT_FEATURES), np.float32)
-    describe_student(student, now, students[0])
+    student, students = (
+        pointer(record) if len(record) else pointer(_BLANK),
+        np.empty((1, STUDENT_FEATURES), np.float32),
+    )
+    describe_student(student, now, pointer(students))
     places, features, count = np.empty_like(skills), np.empty((len(skills), QUERY_FEATURES), np.float32), 0
     for place, code in enumerate(skills):
         first, places[count] = _find(record, code), place
-        skill = record[first + 1 :] if first < len(record) else np.zeros(SKILL_SIZE, np.float32)
-        count += describe(student, skill, now, key, difficulty, evidence, features[count])
+        skill = at(student, first + 1) if first < len(record) else pointer(_BLANK)
+        out = at(pointer(features), count * QUERY_FEATURES)
+        count += describe(student, skill, now, key, difficulty, evidence, out)
     return students, np.zeros(count, np.int32), places[:count], features[:count]
 
 
@@ -238,26 +207,14 @@ def absorb_attempt(
     for place, code in enumerate(skills):
         first = _find(record, code)
         if first >= len(record):
-            shorter, record = record, np.zeros(first + 1 + SKILL_SIZE, np.float32)
-            _copy(shorter, record, len(shorter))
+            shorter, record = record, np.zeros(first + _ENTRY, np.float32)
+            for known, value in enumerate(shorter):
+                record[known] = value
             record[first] = code
-        absorb(
-            record,
-            record[first + 1 :],
-            correct,
-            place == 0,
-            time,
-            key,
-            priors[code],
-            difficulty,
-            inputs[place],
-        )
+        student, out = pointer(record), at(pointer(inputs), place * INPUT_FEATURES)
+        residual = residual_of(correct, priors[code], difficulty)
+        absorb(student, at(student, first + 1), correct, place == 0, time, key, residual, difficulty, out)
     return record, inputs
-
-
-@_inline
-def _student_of(record: Floats) -> Floats:
-    return record if len(record) else np.zeros(STUDENT_SIZE, np.float32)
 
 
 @_inline
@@ -265,7 +222,7 @@ def _find(record: Floats, skill: int) -> int:
     """Where a skill stands in a record, or would."""
     first: int = STUDENT_SIZE
     while first < len(record) and record[first] != skill:
-        first += 1 + SKILL_SIZE
+        first += _ENTRY
     return first
 
 
@@ -273,9 +230,9 @@ def is_sound(record: Floats, skills: int) -> bool:
     """Whether a record from outside is safe to use: compiled code takes its counts and codes as indices."""
     if not len(record):
         return True
-    if len(record) <= STUDENT_SIZE or (len(record) - STUDENT_SIZE) % (1 + SKILL_SIZE):
+    if len(record) <= STUDENT_SIZE or (len(record) - STUDENT_SIZE) % _ENTRY:
         return False
-    parts = record[STUDENT_SIZE:].reshape(-1, 1 + SKILL_SIZE)
+    parts = record[STUDENT_SIZE:].reshape(-1, _ENTRY)
     return bool(0 <= parts[:, 0].min() <= parts[:, 0].max() < skills) and counts_are_sound(
         record[:STUDENT_SIZE], parts[:, 1:]
     )
