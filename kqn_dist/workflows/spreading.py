@@ -14,7 +14,7 @@ Job = TypeVar("Job", bound=Movable)
 Result = TypeVar("Result")
 
 RAY_EFFORT = 10_000_000
-"""Less work than this many responses through the network is done in this process sooner than Ray could start."""
+"""Fewer responses through the network than this are done in this process sooner than Ray could start."""
 
 
 def require_gpus(context: Context, gpus: float) -> None:
