@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 
 from kqn_dist.core.batch import Floats, Ints, last_rows, offsets_of
@@ -48,6 +49,9 @@ class Job:
     content: str
     model: SavedModel
     options: ScoreOptions
+
+    def to(self, device: torch.device) -> "Job":
+        return replace(self, model=self.model.to(device))
 
     @property
     def origin(self) -> Origin:

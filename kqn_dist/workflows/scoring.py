@@ -1,11 +1,9 @@
 """`kqn-dist score`."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-import torch
 import xxhash
 
 from kqn_dist.core.clock import now_ms
@@ -14,7 +12,6 @@ from kqn_dist.data.dataset import Dataset
 from kqn_dist.data.moments import to_text
 from kqn_dist.data.reading import lookups
 from kqn_dist.data.reading.options import ReadOptions
-from kqn_dist.data.threads import in_threads
 from kqn_dist.scoring.job import Job, origin_of
 from kqn_dist.scoring.night import Night, content_digest
 from kqn_dist.scoring.options import ScoreOptions
@@ -29,9 +26,7 @@ from kqn_dist.tracking.store import Store
 from kqn_dist.workflows.context import Context
 from kqn_dist.workflows.lineage import dataset_record
 from kqn_dist.workflows.models import find_model, listed_skills
-
-RAY_EFFORT = 10_000_000
-"""Less work than this many responses is done in this process sooner than Ray could start."""
+from kqn_dist.workflows.spreading import map_shards, require_gpus
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,7 @@ class Request:
     earlier: str | None = None
     overwrite: bool = False
     groups: str | None = None
+    gpus: float = 0.0  # for each worker
 
 
 @dataclass(frozen=True)
@@ -81,6 +77,7 @@ def score(request: Request, context: Context) -> ScoreResult:
     out, encoding = Location.of(request.out), request.reading.encoding
     source = Location.of(request.earlier) if request.earlier else None
     SCORES.check_target(out, request.overwrite)
+    require_gpus(context, request.gpus)
     store, named = Store(), find_model(request.model)
     options = replace(
         request.options,
@@ -108,7 +105,7 @@ def score(request: Request, context: Context) -> ScoreResult:
             transaction.require_replaceable()
             job = Job(Night.of(dataset, content, earlier, options.restarts), content, named.model, options)
             job.check()
-            manifest, resumed, seconds = _run(job, named.uri, transaction, context)
+            manifest, resumed, seconds = _run(job, named.uri, transaction, request.gpus, context)
         written = int((out / MANIFEST).info().mtime_ns) // 10**6
 
     counts = manifest.counts
@@ -183,18 +180,16 @@ def _result_of(origin: Origin, transaction: Transaction, in_place: bool) -> Mani
     return manifest if manifest.origin == origin and manifest.is_intact(transaction.out) else None
 
 
-def _run(job: Job, model_uri: str, transaction: Transaction, context: Context) -> tuple[Manifest, int, float]:
+def _run(
+    job: Job, model_uri: str, transaction: Transaction, gpus: float, context: Context
+) -> tuple[Manifest, int, float]:
     """Score and publish. Gives the manifest, how many shards an interrupted run had done, and the seconds."""
     draft, scratch = transaction.open(job.key)
-    missing, work = job.missing(draft, scratch), partial(job.score_shard, draft, scratch)
-    done: Iterator[object]
-    if len(missing) and (context.address is not None or job.effort * len(missing) / job.shards >= RAY_EFFORT):
-        context.connect()
-        from kqn_dist.cluster.tasks import over_shards
-
-        done = over_shards(work, missing)
-    else:
-        done = map(work, missing) if len(missing) <= 1 else in_threads(partial(_on_one_core, work), missing)
+    missing = job.missing(draft, scratch)
+    effort = job.effort * len(missing) / job.shards
+    done = map_shards(
+        lambda job, shard: job.score_shard(draft, scratch, shard), job, missing, effort, gpus, context
+    )
     started = time.perf_counter()
     context.progress.stage("Scoring", len(missing))
     try:
@@ -206,12 +201,6 @@ def _run(job: Job, model_uri: str, transaction: Transaction, context: Context) -
         transaction.discard()
         raise
     return manifest, job.shards - len(missing), time.perf_counter() - started
-
-
-def _on_one_core(work: Callable[[int], int], shard: int) -> int:
-    """With a shard for each core, threads within a shard would only spin."""
-    torch.set_num_threads(1)
-    return work(shard)
 
 
 def _unknown_skills(manifest: Manifest) -> list[str]:
