@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 
 from kqn_dist.core.batch import Flags, Histories, Ints, offsets_of
 from kqn_dist.core.hashing import mix
@@ -13,7 +12,7 @@ from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.model.questions import Questions
 from kqn_dist.model.skill_pairs import SkillPairs
 from kqn_dist.training import difficulty
-from kqn_dist.training.difficulty import ABILITY_PRECISION, Sums
+from kqn_dist.training.difficulty import Sums
 
 FEWEST_STUDENTS = 3
 """In each half, for a pair to be kept: so that no sum is about one student."""
@@ -78,16 +77,10 @@ def _residuals(histories: Histories, skills: int, questions: Questions) -> _Resi
     if not histories["start"].all():
         histories = histories.where(_one_skill_each(histories))
     histories = histories.take(np.flatnonzero(histories.lengths))
-    owner, correct, count = histories.owners, histories["correct"], len(histories)
-    logit = questions.skill_logits[histories["skill"], -1]
-    if "item" in histories.columns:
-        logit = logit - questions.difficulties[questions.find(histories["item"]), -1]
-    ability, chance = np.zeros(count), expit(logit)
-    for _ in range(4):  # Newton's method
-        slope = np.bincount(owner, correct - chance, count) - ABILITY_PRECISION * ability
-        curvature = np.bincount(owner, chance * (1 - chance), count) + ABILITY_PRECISION
-        ability += (slope / curvature).clip(-1.5, 1.5)
-        chance = expit(logit + ability[owner])
+    owner, correct = histories.owners, histories["correct"]
+    odds = np.exp(difficulty.average_logits(questions, histories))
+    ability = difficulty.abilities_of(histories.offsets, odds, correct, np.ones_like(odds), 4)
+    chance = 1 - 1 / (1 + odds * np.exp(ability)[owner])
     keys, place = np.unique(owner * skills + histories["skill"], return_inverse=True)
     value = np.bincount(place, correct - chance) / (np.bincount(place, chance * (1 - chance)) + 1)
     order = np.argsort(np.bincount(place, np.arange(len(place))) / np.bincount(place), kind="stable")

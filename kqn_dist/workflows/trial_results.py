@@ -30,11 +30,7 @@ def conclude(data: TrainingData, test: Dataset | None, trial: Trial, threads: in
     if (outcome := trial.run()).status == "failed":
         raise DivergedError(f"Trial {trial.name} failed. {outcome.error}")
     students = trial.valid or (None if test is None else data.students(test))
-    measures = (
-        evaluation.summarise(evaluation.predict(trial.network(), trial.held_out(students)))
-        if students
-        else None
-    )
+    measures = evaluation.measure(trial.network(), trial.held_out(students)) if students else None
     return TrialResult(None if trial.dkt else data.model(trial), measures)
 
 

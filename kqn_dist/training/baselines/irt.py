@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from kqn_dist.core.batch import Flags, Floats, Histories, Ints
 from kqn_dist.core.jit import compiled
 from kqn_dist.core.loader import HistoryLoader
-from kqn_dist.training.baselines.predictors import Predictor, shares_of
-from kqn_dist.training.difficulty import ABILITY_PRECISION, estimate
+from kqn_dist.training.baselines.predictors import Predictor
+from kqn_dist.training.difficulty import ABILITY_PRECISION, average_logits, estimate, shares_of
 
 
 def fit(train: Histories, skills: int) -> Predictor:
@@ -17,10 +17,8 @@ def fit(train: Histories, skills: int) -> Predictor:
     known = estimate(HistoryLoader.of(one_fold), skills)
 
     def predict(histories: Histories) -> NDArray[Any]:
-        average = known.skill_logits[histories["skill"], -1]
-        if "item" in histories.columns:
-            average -= known.difficulties[known.find(histories["item"]), -1]
-        answers = histories["correct"], histories["block"], shares_of(histories)
+        answers = histories["correct"], histories["block"], shares_of(histories["start"])
+        average = average_logits(known, histories)
         return _add_abilities(average, histories.offsets, *answers, ABILITY_PRECISION)
 
     return predict

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from kqn_dist.core.batch import Flags, Histories
 from kqn_dist.model.questions import HashIndex
-from kqn_dist.training.baselines.predictors import Predictor, shares_of
+from kqn_dist.training.baselines.predictors import Predictor
 from kqn_dist.training.baselines.sequences import Sequences
+from kqn_dist.training.difficulty import shares_of
 
 Term = tuple[NDArray[Any] | int, NDArray[Any] | float, int]
 """A family of weights: the one that each response uses, what multiplies it, and how many there are."""
@@ -79,7 +80,7 @@ def _fit(
     design, count = _design(terms(train), train.responses), train.responses
     if not train["start"].all():
         bounds = np.append(np.flatnonzero(train["start"]), count)
-        design = csr_array((shares_of(train), np.arange(count), bounds)) @ design
+        design = csr_array((shares_of(train["start"]), np.arange(count), bounds)) @ design
     # The solver tests the mean gradient, in which a rare skill or question hardly shows.
     model = LogisticRegression(solver="newton-cg", tol=tolerance or min(1e-4, 0.5 / count))
     model.fit(design, train["correct"][train["start"]])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Floats, Histories, Ints
+from kqn_dist.core.batch import Histories, Ints
 from kqn_dist.model.targets import Targets
 from kqn_dist.training.metrics import Logits
 
@@ -21,12 +21,6 @@ def scored_logits(predict: Predictor, histories: Histories) -> tuple[Logits, Int
     rows = targets.queries.responses
     logits = targets.pool(torch.from_numpy(predict(histories).astype(np.float32)[rows]))
     return logits.numpy(), rows[histories["start"][rows]]
-
-
-def shares_of(histories: Histories) -> Floats:
-    """Each response's share of its attempt."""
-    sizes = np.diff(np.flatnonzero(histories["start"]), append=histories.responses)
-    return np.repeat((1 / sizes).astype(np.float32), sizes)
 
 
 def skill_mean(train: Histories, skills: int) -> Predictor:
