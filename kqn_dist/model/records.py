@@ -27,7 +27,7 @@ from kqn_dist.model.targets import Queries
 from kqn_dist.ops.cpu.planning import chain
 from kqn_dist.ops.cpu.simd import at, pointer
 
-_TYPICAL = (np.int32(0), np.float32(0), np.float32(0))  # a question's key, difficulty and evidence
+TYPICAL = (np.int32(0), np.float32(0), np.float32(0))  # a question's key, difficulty and evidence
 _ENTRY = 1 + SKILL_SIZE  # a skill's code and its part
 _BLANK = np.zeros(STUDENT_SIZE, np.float32)  # the part of a new student, or of an untried skill
 _inline = compiled(forceinline=True, _nrt=False)
@@ -139,7 +139,7 @@ def _walk(
                 q, skill = about[query], at(record, (place_of[asked_skills[query]] or length) + 1)
                 now = NO_TIME if q < 0 else time[r]  # when the block began
                 describe_student(record, now, at(pointer(students), query * STUDENT_FEATURES))
-                question = (key[q], difficulty[q], evidence[q]) if q >= 0 else _TYPICAL
+                question = (key[q], difficulty[q], evidence[q]) if q >= 0 else TYPICAL
                 described[found], difficulties[query] = query, question[1]
                 out = at(pointer(features), found * QUERY_FEATURES)
                 found += describe(record, skill, now, question[0], question[1], question[2], out)
@@ -155,49 +155,6 @@ def _walk(
     return inputs, students, difficulties, described[:found], features[:found], ends, values[: ends[-1]]
 
 
-Described = tuple[Floats, Codes, Codes, Floats]
-"""Each student's features. Then the student, the skill and the features of each query that is not plain."""
-
-
-@compiled(error_model="numpy")
-def describe_practised(offsets: Ints, values: Floats, now: int) -> Described:
-    """Of `Records`: a typical question of every skill."""
-    students = np.empty((len(offsets) - 1, STUDENT_FEATURES), np.float32)
-    most, count = len(values) // _ENTRY, 0
-    owners, skills, features = (
-        np.empty(most, np.int32),
-        np.empty(most, np.int32),
-        np.empty((most, QUERY_FEATURES), np.float32),
-    )
-    for i in range(len(students)):
-        record = at(pointer(values), offsets[i]) if offsets[i + 1] > offsets[i] else pointer(_BLANK)
-        describe_student(record, now, at(pointer(students), i * STUDENT_FEATURES))
-        for first in range(STUDENT_SIZE, offsets[i + 1] - offsets[i], _ENTRY):
-            owners[count], skills[count] = i, int(record[first])
-            out = at(pointer(features), count * QUERY_FEATURES)
-            count += describe(record, at(record, first + 1), now, *_TYPICAL, out)
-    return students, owners[:count], skills[:count], features[:count]
-
-
-@compiled(error_model="numpy")
-def describe_question(
-    record: Floats, skills: Codes, now: int, key: Key, difficulty: Number, evidence: Number
-) -> Described:
-    """Of one record: one question, for each of its `skills`, which are numbered by their place."""
-    student, students = (
-        pointer(record) if len(record) else pointer(_BLANK),
-        np.empty((1, STUDENT_FEATURES), np.float32),
-    )
-    describe_student(student, now, pointer(students))
-    places, features, count = np.empty_like(skills), np.empty((len(skills), QUERY_FEATURES), np.float32), 0
-    for place, code in enumerate(skills):
-        first, places[count] = _find(record, code), place
-        skill = at(student, first + 1) if first < len(record) else pointer(_BLANK)
-        out = at(pointer(features), count * QUERY_FEATURES)
-        count += describe(student, skill, now, key, difficulty, evidence, out)
-    return students, np.zeros(count, np.int32), places[:count], features[:count]
-
-
 @compiled(error_model="numpy")
 def absorb_attempt(
     record: Floats, skills: Codes, correct: bool, time: int, key: Key, priors: Floats, difficulty: Number
@@ -205,7 +162,7 @@ def absorb_attempt(
     """One record after an attempt, changed in place unless it had to grow; and the features for the RNN."""
     inputs = np.empty((len(skills), INPUT_FEATURES), np.float32)
     for place, code in enumerate(skills):
-        first = _find(record, code)
+        first = _find(pointer(record), len(record), code)
         if first >= len(record):
             shorter, record = record, np.zeros(first + _ENTRY, np.float32)
             for known, value in enumerate(shorter):
@@ -218,12 +175,33 @@ def absorb_attempt(
 
 
 @_inline
-def _find(record: Floats, skill: int) -> int:
+def _find(record: Address, length: int, skill: int) -> int:
     """Where a skill stands in a record, or would."""
     first: int = STUDENT_SIZE
-    while first < len(record) and record[first] != skill:
+    while first < length and record[first] != skill:
         first += _ENTRY
     return first
+
+
+@_inline
+def student_part(offsets: Ints, values: Floats, student: int) -> Address:
+    """Where a student's record begins among `Records`."""
+    return (
+        at(pointer(values), offsets[student]) if offsets[student + 1] > offsets[student] else pointer(_BLANK)
+    )
+
+
+@_inline
+def entries_of(offsets: Ints, student: int) -> range:
+    """The place in that record of each skill's code, which its part follows."""
+    return range(STUDENT_SIZE, offsets[student + 1] - offsets[student], _ENTRY)
+
+
+@_inline
+def skill_part(offsets: Ints, values: Floats, student: int, skill: int) -> Address:
+    record, length = student_part(offsets, values, student), offsets[student + 1] - offsets[student]
+    first = _find(record, length, skill)
+    return at(record, first + 1) if first < length else pointer(_BLANK)
 
 
 def is_sound(record: Floats, skills: int) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from kqn_dist.data.model_input import is_timed
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.scoring import groups, results
+from kqn_dist.scoring.mastery import Cohort
 from kqn_dist.scoring.night import Night, Pass
 from kqn_dist.scoring.options import ScoreOptions
 from kqn_dist.scoring.receipts import Receipt, valid_receipts
@@ -124,17 +125,16 @@ class Job:
     def score_shard(self, draft: Location, scratch: Location, index: int) -> int:
         """Write one shard's tables, and then its receipt."""
         options, scorer = self.options, self._scorer()
-        buckets = shards.buckets_of_shard(index, self.shards)
-        work = self.night.plan(buckets, self.model.weights.state_size, self._same_model)
+        buckets, size = shards.buckets_of_shard(index, self.shards), self.model.weights.state_size
+        work = self.night.plan(buckets, size, self._same_model)
         shard, tables = work.shard, []
 
         def write(table: str, content: Callable[[], Iterator[Any]]) -> None:
             tables.append(f"{table}/{part_name(index)}.{options.file_format}")
             write_table(draft / tables[-1], content)
 
-        active = shard if len(work.active) == len(shard) else shard.take(work.active)
-        advanced, news, logits, attempts_before = _advance(scorer, work, active)
-        state = work.state.updated(work.active, advanced)
+        advanced, news, logits, attempts_before = _advance(scorer, work)
+        cells = work.cells(scorer.cells(advanced))
         fresh = news.rows["fresh"].to_numpy()
         if options.predictions:
             frame = scorer.predictions(news, logits, self.night.dataset.summary, attempts_before).filter(
@@ -142,18 +142,23 @@ class Job:
             )
             write("predictions", lambda: iter([frame.to_arrow()]))
 
-        asked, everyone = Tables(scorer, options), scorer.cohort(shard, state)
-        shown = scorer.cohort(active, advanced) if options.changed_only else everyone
+        @cache
+        def everyone() -> Cohort:
+            same = len(work.active) == len(shard)
+            return scorer.cohort(shard, advanced if same else States.from_arrow(cells, size))
+
+        asked = Tables(scorer, options)
+        shown = scorer.cohort(work.active, advanced) if options.changed_only else everyone()
         for name in asked.names:
             write(name, partial(asked.parts, name, shown))
         sums = []
         if options.groups is not None:
             members = options.groups.join(shard.students, "student_id", "semi")
             tables.append(groups.write_members(draft, index, members))
-            sums.append(groups.write_sums(scratch, index, members, asked.blocks(everyone)))
+            sums.append(groups.write_sums(scratch, index, members, asked.blocks(everyone())))
 
-        students = everyone.students.with_columns(responses=shard.lengths)
-        states = results.states_bytes(students, scorer.knowledge(state), scorer.cells(state))
+        students = scorer.students(shard).with_columns(responses=shard.lengths)
+        states = results.states_bytes(students, scorer.knowledge(cells), cells)
         (draft / results.states_name(index)).write(states)
         checksums = write_shard(shard, index, draft, "history") | {
             results.states_name(index): checksum(states)
@@ -208,14 +213,13 @@ class Job:
         )
 
 
-def _advance(scorer: Scorer, work: Pass, active: Shard) -> tuple[States, Shard, Floats, Ints]:
-    """Bring the states of the `active` students, whose whole histories these are, up to date.
+def _advance(scorer: Scorer, work: Pass) -> tuple[States, Shard, Floats, Ints]:
+    """Bring the states of the active students up to date.
 
     Gives those, last rows of each that hold all the fresh ones, their logits, and the attempts before.
     """
-    histories, unseen = active.histories, active.lengths - work.done
-    start = work.state.take(work.active) if work.done.any() else None
-    logits, states = scorer.advance(active.ends(unseen), start)
+    histories, unseen = work.active.histories, work.active.lengths - work.done
+    logits, states = scorer.advance(work.active.ends(unseen), work.start)
     # Only the rows that both the model's pass and the news cover can be fresh.
     lengths = np.minimum(unseen, work.news.lengths)
     counted = offsets_of(histories["start"])

@@ -1,5 +1,6 @@
 """Where some students stand on some skills, and the `mastery` table of that."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -98,7 +99,7 @@ class Block:
         (rows, width), students = self.probability.shape, self.cohort.students
         labels = self.columns.labels(np.tile(np.arange(width, dtype=np.int32), rows))
         attempts, correct, last, status = self._own_columns()
-        return pa.table(
+        return complete_table(
             {
                 "student_id": self.student_ids(np.repeat(np.arange(rows, dtype=np.int32), width)),
                 "skill_id": labels["skill_id"],
@@ -110,7 +111,10 @@ class Block:
                 "last_answered_at": last,
                 "status": status,
                 "rare_skill": _flags(np.tile(self.columns.rare, rows)),
-            }
+            },
+            but=["last_answered_at"]
+            if self.practised
+            else ["attempts", "correct", "last_answered_at", "status"],
         )
 
     def student_ids(self, rows: Codes) -> Any:
@@ -135,6 +139,13 @@ class Block:
         every = np.zeros(self.probability.size, values.dtype)
         every[cells] = values
         return every
+
+
+def complete_table(columns: dict[str, Any], but: Sequence[str] = ()) -> Any:
+    """An Arrow table that declares its columns free of nulls, which Parquet then writes twice as fast."""
+    table = pa.table(columns)
+    schema = pa.schema(field.with_nullable(field.name in but) for field in table.schema)
+    return pa.Table.from_arrays(table.columns, schema=schema)
 
 
 def coded(places: NDArray[Any], values: Any) -> Any:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Ints, offsets_of, ranges
+from kqn_dist.core.batch import Flags, Ints, offsets_of, ranges
 from kqn_dist.data import blocks
 from kqn_dist.data.reading.choices import Reading
 from kqn_dist.data.shards import LOG_COLUMNS, Shard
@@ -26,7 +25,7 @@ class Merged:
     earlier: Ints  # the student's place among the earlier ones, or -1
     news: Shard  # the ends of the histories that may have changed, with the column `fresh`
     added: Ints  # how many fresh responses
-    intact: NDArray[np.bool_]  # whether the earlier history is still the beginning, in whole blocks
+    intact: Flags  # whether the earlier history is still the beginning, in whole blocks
     corrected: int  # new rows that changed the answer of a scored one
 
 
@@ -83,8 +82,7 @@ def merge(old: Shard, new: Shard, reading: Reading, continuation: Continuation) 
     pieces = ranges(
         np.stack([old_starts, len(old.rows) + places], 1).ravel(), np.stack([kept, end_lengths], 1).ravel()
     )
-    whole = pl.concat([old.rows, stored], how="diagonal", rechunk=True)[pieces]
-    whole = whole.with_columns(pl.col(name).fill_null(0) for name in present(whole, "nanos"))
+    whole = _stacked(old.rows, stored)[pieces]
     if "given_order" in ends:
         ends = ends.with_columns(order="given_order")
     if not len(rows):  # predictions take their columns from the news
@@ -97,6 +95,24 @@ def merge(old: Shard, new: Shard, reading: Reading, continuation: Continuation) 
         intact,
         corrected,
     )
+
+
+def spliced(old: Shard, kept: Flags, changed: Shard) -> tuple[Shard, Ints]:
+    """The `kept` students of `old` and the `changed` ones, who share no hash with those, in order.
+
+    Also gives each one's place among the students of `old` and then of `changed`.
+    """
+    places = np.append(np.flatnonzero(kept), len(old) + np.arange(len(changed)))
+    if not kept.any():
+        return changed, places
+    students = pl.concat([old.students, changed.students], how="diagonal_relaxed")
+    places = places[np.argsort(students["hash"].to_numpy()[places], kind="stable")]
+    return Shard(students, _stacked(old.rows, changed.rows)).take(places), places
+
+
+def _stacked(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    rows = pl.concat([old, new], how="diagonal", rechunk=True)
+    return rows.with_columns(pl.col(name).fill_null(0) for name in present(rows, "nanos"))
 
 
 def _untouched(

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import xxhash
 
-from kqn_dist.core.batch import Ints, offsets_of, ranges
+from kqn_dist.core.batch import Flags, Ints, offsets_of, ranges
 from kqn_dist.data import shards
 from kqn_dist.data.dataset import Dataset, codes_in, vocabulary_of
 from kqn_dist.data.reading import cells
@@ -16,7 +18,7 @@ from kqn_dist.data.shards import BUCKETS, LOG_COLUMNS, Shard
 from kqn_dist.data.threads import in_threads
 from kqn_dist.scoring.continuation import Continuation, Restarts
 from kqn_dist.scoring.matching import present
-from kqn_dist.scoring.merging import line_up, merge, numbered
+from kqn_dist.scoring.merging import line_up, merge, numbered, spliced
 from kqn_dist.scoring.results import Counts, Earlier
 from kqn_dist.scoring.spelling import Spelling
 from kqn_dist.scoring.states import States
@@ -43,12 +45,20 @@ def content_digest(dataset: Dataset) -> str:
 class Pass:
     """What one shard's students need tonight."""
 
-    shard: Shard  # whole histories
-    state: States
-    active: Ints  # the students whose state will change
+    shard: Shard  # everyone's whole histories
+    active: Shard  # those of the students whose state will change
+    start: States | None  # of the active students, unless all start afresh
     done: Ints  # by active student: rows that their state has seen, which end a block
     news: Shard  # the ends of the active students' histories, which hold every `fresh` row
     counts: Counts
+    kept: Any = None  # the earlier result's cells of `recurrent_state`
+    origins: Ints | None = None  # by student: their cell among those, and then the active students' new ones
+
+    def cells(self, advanced: Any) -> Any:
+        """Everyone's `recurrent_state`, given that of the active students."""
+        if len(self.active) == len(self.shard):
+            return advanced
+        return pa.chunked_array([*self.kept.chunks, advanced]).take(self.origins)
 
 
 @dataclass(frozen=True)
@@ -138,33 +148,37 @@ class Night:
             count = len(new)
             shard = Shard(new.students, new.rows.drop(*LOG_COLUMNS, strict=False))
             news = Shard(new.students, new.rows.with_columns(fresh=pl.repeat(True, pl.len())))
-            state, done = States.blank(count, state_size), np.zeros(count, np.int64)
-            return Pass(shard, state, np.arange(count), done, news, Counts(new_students=count))
+            return Pass(shard, shard, None, np.zeros(count, np.int64), news, Counts(new_students=count))
 
         offered = len(new.rows)
         if self.scored_before:
             new = Shard(new.students.clear(), new.rows.clear())
-        old = self.earlier.read(buckets, reading, state_size * same_model)
-        merged = merge(self._recoded(old.histories, self.earlier.skills), new, reading, self.continuation)
-        returning = merged.earlier >= 0
-        usable = np.append(old.in_order & same_model, False)[merged.earlier]
+        stored = self.earlier.read(buckets, reading, same_model)
+        old, usable = self._recoded(stored.histories, self.earlier.skills), stored.in_order & same_model
+        # Most students have nothing new, and are only copied.
+        touched = ~usable | np.isin(old.students["hash"].to_numpy(), new.students["hash"].to_numpy())
+        merged = merge(_some(old, touched), new, reading, self.continuation)
+        earlier = np.append(np.flatnonzero(touched), -1)[merged.earlier]
+        returning, usable = earlier >= 0, np.append(usable, False)[earlier]
         carried = usable & merged.intact
-        if old.state is not None and carried.any():
-            state = old.state.take(np.where(carried, merged.earlier, -1))
-        else:
-            state = States.blank(len(carried), state_size)
-        idle = carried & (merged.added == 0)
+        active = ~carried | (merged.added > 0)
+        shard, places = spliced(old, ~touched, merged.shard)
         counts = Counts(
             new_students=int((~returning).sum()),
-            continued_students=int((carried & ~idle).sum()),
-            idle_students=int(idle.sum()),
+            continued_students=int((carried & active).sum()),
+            idle_students=len(shard) - int(active.sum()),
             late_students=int((usable & ~carried).sum()),
             rescored_students=int((returning & ~usable).sum()),
             replayed_responses=offered - int(merged.added.sum()) - merged.corrected,
             corrected_responses=merged.corrected,
         )
-        done, active = np.where(carried, merged.shard.lengths - merged.added, 0), np.flatnonzero(~idle)
-        return Pass(merged.shard, state, active, done[active], merged.news.take(active), counts)
+        start, done = None, np.where(carried, merged.shard.lengths - merged.added, 0)
+        if counts.continued_students:
+            known = States.from_arrow(stored.cells.take(earlier[carried & active]), state_size)
+            start = known.among(carried[active])
+        origins = np.append(np.arange(len(old)), np.where(active, len(old) + active.cumsum() - 1, earlier))
+        histories, news = _some(merged.shard, active), _some(merged.news, active)
+        return Pass(shard, histories, start, done[active], news, counts, stored.cells, origins[places])
 
     def _sample(self, earlier: Earlier) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The old and the new rows of some shards, with their students numbered alike."""
@@ -201,6 +215,10 @@ class Night:
             return shard
         codes = codes_in(skills, self.vocabulary)[shard.rows["skill"].to_numpy()]
         return Shard(shard.students, shard.rows.with_columns(skill=codes))
+
+
+def _some(shard: Shard, chosen: Flags) -> Shard:
+    return shard if chosen.all() else shard.take(np.flatnonzero(chosen))
 
 
 @lru_cache(maxsize=1)

@@ -8,32 +8,27 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import torch
-from scipy.special import expit, logit
 
 from kqn_dist.core.batch import Codes, Floats, Ints, offsets_of, ranges
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.jit import compiled
 from kqn_dist.data.dataset import codes_in
 from kqn_dist.data.model_input import item_hashes
-from kqn_dist.model import features
-from kqn_dist.model.features import NO_TIME, QUERY_FEATURES, RECENT, STUDENT_FEATURES
-from kqn_dist.model.mastery import Readout
+from kqn_dist.model.features import NO_TIME, RECENT, recent_attempt
+from kqn_dist.model.mastery import Asked, Readout, question_logits
 from kqn_dist.model.questions import keys_of
-from kqn_dist.model.records import describe_question
+from kqn_dist.model.records import student_part
 from kqn_dist.model.saved import SavedModel
-from kqn_dist.ops.lookup import lookup
-from kqn_dist.scoring.mastery import Block, coded
+from kqn_dist.scoring.mastery import Block, coded, complete_table
 from kqn_dist.scoring.recommending import Priorities, Recommender
 from kqn_dist.scoring.states import States
+from kqn_dist.training.metrics import probabilities
 
 SKILLS = 3
 """Questions come from this many skills, unless a number of skills is asked for too."""
 
 _SPARE = 3  # questions on a skill's short list beyond those that are asked for
 _LISTED = 2**17  # questions on the short lists that are held at once
-_ATTEMPTS, _RING = features.ATTEMPTS, features.RING
 
 
 class QuestionBank:
@@ -45,7 +40,8 @@ class QuestionBank:
                 "--recommend-items needs a model that knows questions: train the default recipe on a log "
                 "with item ids."
             )
-        items, self._model = pl.DataFrame(model.items), model
+        items, self._hidden = pl.DataFrame(model.items), model.weights.hidden
+        self._readout = Readout.of(model.network.freeze())
         hashes, listed = item_hashes(items["item_id"]), items["skill_ids"].explode()
         numbers, ids = known.find(hashes), listed.unique().to_list()
         self._ids, self._keys, self._slots = items["item_id"], keys_of(hashes), known.slots[numbers]
@@ -63,7 +59,7 @@ class QuestionBank:
         """The `item_recommendations` table: `count` questions for each student, from their best `skills`."""
         priorities, states = recommender.priorities(block), block.cohort.states
         count, skills = min(count, len(self._ids)), min(skills, priorities.shape[1])
-        goal = logit(np.clip(recommender.target, 1e-6, 1 - 1e-6))
+        goal = -np.log(1 / np.clip(recommender.target, 1e-6, 1 - 1e-6) - 1)  # the target's logit
         recent = min(RECENT, max(len(self._ids) // 2, 1))  # a small bank must not run out
         step, parts = max(1, _LISTED // (skills * (count + _SPARE))), []
         for first in range(0, max(len(states), 1), step):
@@ -83,7 +79,7 @@ class QuestionBank:
                 (owners[kept] + first, ranks[ranks <= count], items[kept], columns[kept], chances[kept])
             )
         owners, ranks, items, columns, chances = map(np.concatenate, zip(*parts, strict=True))
-        return pa.table(
+        return complete_table(
             {
                 "student_id": block.student_ids(owners),
                 "rank": ranks,
@@ -93,26 +89,15 @@ class QuestionBank:
             }
         )
 
-    @torch.no_grad()
     def _chances(self, states: States, owners: Codes, items: Codes, now: int) -> Floats:
         """As `Student.probability` gives them: from the mean logit of all of a question's skills."""
-        readout = Readout.of(self._model.network.freeze())
-        assert readout.head is not None
-        lengths = np.diff(self._offsets)[items]
-        skills, asked = self._skills[ranges(self._offsets[items], lengths)], np.repeat(items, lengths)
-        rows, records = np.repeat(owners, lengths), states.records
-        questions = self._keys[asked], self._difficulty[asked], self._evidence[asked]
-        students, described, queries = _describe(
-            records.offsets, records.values, rows, skills, questions, now
-        )
-        h, head = readout.place(states.recurrent[:, : self._model.weights.hidden]), readout.head
-        own = lookup(h, rows)
-        vectors, shifts = head.shift(readout.place(queries), skills, self._slots[asked])
-        logits = readout.place(described) * ((vectors * own).sum(1) + shifts)
-        logits += (own * lookup(readout.rows, skills)).sum(1) + readout.bias[readout.place(skills)]
-        logits += (readout.place(students) @ head.student) * head.trust[readout.place(skills)]
-        sums = np.bincount(np.repeat(np.arange(len(items)), lengths), logits.cpu().numpy(), len(items))
-        return np.asarray(expit(sums / lengths - self._difficulty[items]), np.float32)
+        lengths = self._offsets[items + 1] - self._offsets[items]
+        skills, each = self._skills[ranges(self._offsets[items], lengths)], np.repeat(items, lengths)
+        keys, difficulty, evidence = self._keys[each], self._difficulty[each], self._evidence[each]
+        asked = Asked(np.repeat(owners, lengths), skills, keys, difficulty, evidence, self._slots[each])
+        logits = question_logits(self._readout, *states.operands(self._hidden), now, asked)
+        sums = np.bincount(np.repeat(np.arange(len(items)), lengths), logits, len(items))
+        return probabilities((sums / lengths).astype(np.float32))
 
 
 @compiled(error_model="numpy")
@@ -130,10 +115,9 @@ def _short_lists(
     owners, items, columns = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.int32)
     listed_for, answered, total = np.full(len(keys), -1, np.int32), np.empty(recent, np.int32), 0
     for student, row in enumerate(priorities):
-        record, start, used = values[offsets[student] : offsets[student + 1]], total, 0
-        attempts = int(record[_ATTEMPTS]) if len(record) else 0
+        record, start, used = student_part(offsets, values, student), total, 0
         for back in range(recent):
-            answered[back] = int(record[_RING + (attempts - 1 - back) % RECENT]) >> 1 if attempts else 0
+            answered[back] = recent_attempt(record, back) >> 1
         for _ in range(len(row)):
             column = row.argmax()
             if row[column] == -np.inf or (used >= skills and total - start >= count):
@@ -161,32 +145,3 @@ def _short_lists(
                     total += 1
             row[column], used = -np.inf, used + 1
     return owners[:total], items[:total], columns[:total]
-
-
-@compiled(error_model="numpy")
-def _describe(
-    offsets: Ints,
-    values: Floats,
-    owners: Codes,
-    skills: Codes,
-    questions: tuple[Codes, Floats, Floats],
-    now: int,
-) -> tuple[Floats, Floats, Floats]:
-    """For each query: its student's features, 1 unless it is plain, and its own features."""
-    keys, difficulty, evidence = questions
-    students = np.empty((len(owners), STUDENT_FEATURES), np.float32)
-    described, queries = (
-        np.zeros(len(owners), np.float32),
-        np.zeros((len(owners), QUERY_FEATURES), np.float32),
-    )
-    for q, owner in enumerate(owners):
-        record = values[offsets[owner] : offsets[owner + 1]]
-        student, _, _, query = describe_question(
-            record, skills[q : q + 1], now, keys[q], difficulty[q], evidence[q]
-        )
-        described[q] = len(query)
-        for place in range(STUDENT_FEATURES):
-            students[q, place] = student[0, place]
-        for place in range(query.size):
-            queries[q, place] = query[0, place]
-    return students, described, queries

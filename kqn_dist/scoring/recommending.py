@@ -13,7 +13,7 @@ from kqn_dist.core.batch import Codes, Floats, Ints
 from kqn_dist.core.jit import compiled
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.scoring import next_skills
-from kqn_dist.scoring.mastery import Block, coded
+from kqn_dist.scoring.mastery import Block, coded, complete_table
 from kqn_dist.scoring.practice import MASTERED, NOT_STARTED
 
 TARGET = 0.7
@@ -61,7 +61,7 @@ class Recommender:
             reasons[status != NOT_STARTED] = _IN_PROGRESS
             reasons[status == MASTERED] = _REVIEW
         labels = block.columns.labels(chosen.ravel().astype(np.int32))
-        return pa.table(
+        return complete_table(
             {
                 "student_id": block.student_ids(np.repeat(np.arange(len(chosen), dtype=np.int32), count)),
                 "rank": np.tile(np.arange(1, count + 1, dtype=np.int32), len(chosen)),

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Floats, offsets_of
+from kqn_dist.core.batch import Flags, Floats, offsets_of
 from kqn_dist.core.errors import InputError
 from kqn_dist.data import blocks, shards
 from kqn_dist.data.dataset import read_checked
@@ -19,7 +19,7 @@ from kqn_dist.data.migration import V1
 from kqn_dist.data.reading.choices import Reading
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.scoring.continuation import Restarts
-from kqn_dist.scoring.states import States
+from kqn_dist.scoring.states import mark_of
 from kqn_dist.storage.locations import Location, parquet_bytes
 from kqn_dist.storage.manifests import from_json
 from kqn_dist.storage.publishing import MANIFEST, Format, Json
@@ -143,18 +143,14 @@ class Earlier:
     def former_inputs(self) -> list[str]:
         return self.manifest.inputs if self.v1 else self.manifest.former_inputs
 
-    def read(self, buckets: range, reading: Reading, state_size: int = 0) -> "Stored":
-        """The students of `buckets`. `reading` is tonight's, which follows this result's.
-
-        Their states are read too if the `state_size` of the model that made them is given.
-        """
-        parts, states = [], []
+    def read(self, buckets: range, reading: Reading, states: bool = False) -> "Stored":
+        """The students of `buckets`. `reading` is tonight's, which follows this result's."""
+        parts, cells = [], list[Any]()
         for index in shards.overlapping(buckets, self.manifest.shards):
             shard, places = shards.within(_history(self, index), buckets)
             parts.append(shard)
-            states += [self._states(index, state_size).span(places.start, places.stop)] if state_size else []
-        stored = Shard.join(parts)
-        state = States.join(states) if states else None
+            cells += self._cells(index)[places].chunks if states else []
+        stored, state = Shard.join(parts), pa.chunked_array(cells, pa.large_binary())
         if self.v1 is not None:
             shard = self.v1.upgrade(stored, reading)
         elif reading.grouping != self.reading.grouping:  # tonight is the first to list skills in a cell
@@ -170,9 +166,15 @@ class Earlier:
     def content(self, name: str) -> Any:
         return read_checked(self.folder, self.manifest.checksums, name)
 
-    def _states(self, index: int, size: int) -> States:
+    def _cells(self, index: int) -> Any:
         file = pq.ParquetFile(pa.BufferReader(self.content(states_name(index))))
-        return States.from_arrow(file.read(["recurrent_state"], use_threads=False).column(0), size)
+        cells = file.read(["recurrent_state"], use_threads=False).column(0).cast(pa.large_binary())
+        if self.v1 is None:
+            return cells
+        mark, nothing = (
+            pa.scalar(b, cells.type) for b in (mark_of(self.manifest.model_digest).tobytes(), b"")
+        )
+        return pc.binary_join_element_wise(cells, mark, nothing)
 
 
 @dataclass(frozen=True)
@@ -180,10 +182,8 @@ class Stored:
     """Some students of an earlier result."""
 
     histories: Shard
-    state: States | None
-    in_order: NDArray[
-        np.bool_
-    ]  # by student: whether the state took in the rows in the order that they now have
+    cells: Any  # of `recurrent_state`, if they were asked for
+    in_order: Flags  # by student: whether the state took in the rows in the order that they now have
 
 
 @lru_cache(maxsize=1)

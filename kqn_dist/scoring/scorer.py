@@ -21,14 +21,14 @@ from kqn_dist.data.model_input import with_context
 from kqn_dist.data.shards import Shard
 from kqn_dist.data.summary import Summary
 from kqn_dist.model.features import NO_TIME
-from kqn_dist.model.mastery import Readout
+from kqn_dist.model.mastery import Readout, mastery_logits
 from kqn_dist.model.network import State
-from kqn_dist.model.records import Described, Records, describe_practised
+from kqn_dist.model.records import Records
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.model.targets import Queries, pool
 from kqn_dist.scoring.mastery import Block, Cohort, Columns
 from kqn_dist.scoring.practice import Practice, Thresholds
-from kqn_dist.scoring.states import States, mark_of
+from kqn_dist.scoring.states import States, first_numbers, mark_of
 from kqn_dist.training.metrics import probabilities
 
 _CELLS = 2**20  # students times skills held at once
@@ -125,9 +125,10 @@ class Scorer:
         return shard.students.select("student_id", from_starting_state=blank)
 
     @torch.no_grad()
-    def knowledge(self, states: States) -> Floats:
+    def knowledge(self, cells: Any) -> Floats:
+        """The `knowledge_state` column."""
         network = self.model.network
-        h = to_device(states.recurrent[:, : self.model.weights.hidden], network.device)
+        h = to_device(first_numbers(cells, self.model.weights.hidden), network.device)
         return np.asarray(network.knowledge(h).cpu().numpy())
 
     def cells(self, states: States) -> Any:
@@ -148,23 +149,13 @@ class Scorer:
         There is always a block, if only an empty one.
         """
         self._check_as_of(cohort.practice)
-        readout, hidden = Readout.of(self._tables).only(skills), self.model.weights.hidden
+        readout, hidden = Readout.of(self._tables, skills), self.model.weights.hidden
         columns, count = Columns.of(self.model, skills, thresholds), len(cohort.students)
-        step = max(1, _CELLS // len(skills))
+        step, now = max(1, _CELLS // len(skills)), NO_TIME if self._as_of is None else self._as_of
         for first in range(0, max(count, 1), step):
             some = cohort.span(first, min(first + step, count))
-            described = (
-                None if readout.head is None else self._describe(some.states.records, columns.column_of)
-            )
-            logits = readout.logits(readout.place(some.states.recurrent[:, :hidden]), described)
-            yield Block(some, columns, logits.sigmoid_().cpu().numpy(), thresholds)
-
-    def _describe(self, records: Records, column_of: Codes) -> Described:
-        now = NO_TIME if self._as_of is None else self._as_of
-        students, owners, skills, features = describe_practised(records.offsets, records.values, now)
-        columns = column_of.take(skills)
-        shown = slice(None) if columns.min(initial=0) >= 0 else columns >= 0
-        return students, owners[shown], columns[shown], features[shown]
+            logits = mastery_logits(readout, *some.states.operands(hidden), now)
+            yield Block(some, columns, torch.from_numpy(logits).sigmoid_().numpy(), thresholds)
 
     def _check_as_of(self, practice: Practice | None) -> None:
         """A day's grace allows for a date without its time, and for clocks and time zones that differ."""

@@ -120,8 +120,9 @@ def _carry_on(model: SavedModel, rows: Any, carried: list[str], call: Call) -> t
         if keeps_record:
             times = shard.rows["order"].to_numpy()[shard.offsets[:-1]] if is_timed(dataset) else None
             _check_times(Practice.of_records(before.records), times, shard.students["student_id"])
-        order = np.argsort(places)
-        states = states.updated(places[order], scorer.advance(shard, before)[1].take(order))
+        latest = np.arange(len(states))
+        latest[places] = len(states) + np.arange(len(places))
+        states = States.join([states, scorer.advance(shard, before)[1]]).take(latest)
     else:
         scorer = Scorer(model, [], True, call.options.as_of)
     students = pl.DataFrame({"student_id": pl.Series(ids, dtype=pl.String)})

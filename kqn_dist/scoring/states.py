@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from kqn_dist.core.batch import Floats, Ints, offsets_of
-from kqn_dist.core.jit import compiled
+from kqn_dist.core.batch import Flags, Floats, Ints, offsets_of
+from kqn_dist.data.reading.cells import whole
 from kqn_dist.model.records import Records
 
 MARK_SIZE = 2
@@ -46,63 +47,46 @@ class States:
         return type(self)(self.recurrent[first:last], self.records.span(first, last))
 
     def take(self, students: Ints) -> Self:
-        """Some students. -1 gives a new one."""
-        if not len(self):
-            return self.blank(len(students), self.recurrent.shape[1])
-        recurrent, offsets = self.recurrent[students], self.records.offsets
-        recurrent[students < 0] = 0
-        lengths = np.append(self.records.lengths, 0)[students]
-        return type(self)(recurrent, _segments(self.records.values, offsets[students], lengths))
+        return type(self)(self.recurrent[students], self.records.take(students))
 
-    def updated(self, students: Ints, new: Self) -> Self:
-        """With the `new` states of some students, who are in ascending order."""
-        if len(students) == len(self):
-            return new
-        places = np.arange(len(self))
-        places[students] = len(self) + np.arange(len(students))
-        return self.join([self, new]).take(places)
+    def among(self, chosen: Flags) -> Self:
+        """These as the states of the `chosen` students, with the starting state for the others."""
+        recurrent = np.zeros((len(chosen), self.recurrent.shape[1]), np.float32)
+        recurrent[chosen] = self.recurrent
+        return type(self)(recurrent, Records(self.records.offsets[offsets_of(chosen)], self.records.values))
+
+    def operands(self, hidden: int) -> tuple[Floats, Ints, Floats]:
+        """`h` and the records, as `model.mastery` takes them."""
+        return np.ascontiguousarray(self.recurrent[:, :hidden]), self.records.offsets, self.records.values
 
     def to_arrow(self, mark: Floats) -> Any:
-        front = np.hstack([self.recurrent, np.tile(mark, (len(self), 1))])
-        offsets = self.records.offsets + np.arange(len(self) + 1) * front.shape[1]
-        values = _interleave(front, self.records.offsets, self.records.values)
-        return pa.Array.from_buffers(
-            pa.large_binary(), len(self), [None, pa.py_buffer(4 * offsets), pa.py_buffer(values)]
+        """A cell of bytes for each student."""
+        recurrent = _cells(np.arange(len(self) + 1) * self.recurrent.shape[1], self.recurrent)
+        between = pa.scalar(mark.tobytes(), pa.large_binary())
+        return pc.binary_join_element_wise(
+            recurrent, _cells(self.records.offsets, self.records.values), between
         )
 
     @classmethod
-    def from_arrow(cls, column: Any, size: int) -> Self:
-        """From the cells of a model with this state size. Those of format 1 end before the mark."""
-        cells = column.cast(pa.large_binary()).combine_chunks()
-        if not len(cells):
-            return cls.blank(0, size)
-        offsets = np.frombuffer(cells.buffers()[1], np.int64, len(cells) + 1, 8 * cells.offset) // 4
-        values, starts = np.frombuffer(cells.buffers()[2], "<f4", offsets[-1]), offsets[:-1]
-        recurrent = _segments(values, starts, np.full(len(cells), size)).values.reshape(-1, size)
-        lengths = np.maximum(np.diff(offsets) - size - MARK_SIZE, 0)
-        return cls(recurrent, _segments(values, starts + size + MARK_SIZE, lengths))
+    def from_arrow(cls, cells: Any, size: int) -> Self:
+        """From the cells of a model with this state size."""
+        return cls(first_numbers(cells, size), Records(*_numbers(cells, size + MARK_SIZE, 2**29)))
 
 
-def _segments(values: Floats, starts: Ints, lengths: Ints) -> Records:
-    offsets = offsets_of(lengths)
-    return Records(offsets, _gather(values, starts, offsets))
+def first_numbers(cells: Any, count: int) -> Floats:
+    """Students by the first `count` numbers of their cells."""
+    return _numbers(cells, 0, count)[1].reshape(-1, count)
 
 
-@compiled()
-def _gather(values: Floats, starts: Ints, offsets: Ints) -> Floats:
-    gathered = np.empty(offsets[-1], np.float32)
-    for segment, start in enumerate(starts):
-        for step in range(offsets[segment + 1] - offsets[segment]):
-            gathered[offsets[segment] + step] = values[start + step]
-    return gathered
+def _cells(offsets: Ints, values: Floats) -> Any:
+    buffers = [None, pa.py_buffer(4 * offsets), pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-@compiled()
-def _interleave(front: Floats, offsets: Ints, values: Floats) -> Floats:
-    joined, width = np.empty(front.size + offsets[-1], np.float32), front.shape[1]
-    for student in range(len(front)):
-        for column in range(width):
-            joined[offsets[student] + student * width + column] = front[student, column]
-        for place in range(offsets[student], offsets[student + 1]):
-            joined[place + (student + 1) * width] = values[place]
-    return joined
+def _numbers(cells: Any, start: int, stop: int) -> tuple[Ints, Floats]:
+    """The reverse, for these numbers of each cell."""
+    if not len(cells):
+        return np.zeros(1, np.int64), np.empty(0, np.float32)
+    _, offsets, values = whole(pc.binary_slice(cells, 4 * start, 4 * stop)).buffers()
+    offsets = np.frombuffer(offsets, np.int64, len(cells) + 1) // 4
+    return offsets, np.frombuffer(values, "<f4", offsets[-1])

@@ -18,7 +18,7 @@ from kqn_dist.data.reading.sources import natural
 from kqn_dist.model import records
 from kqn_dist.model.context import input_rows_of
 from kqn_dist.model.features import NO_TIME
-from kqn_dist.model.mastery import Readout
+from kqn_dist.model.mastery import Asked, Readout, mastery_logits, question_logits
 from kqn_dist.model.questions import keys_of
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.ops.cpu.fused import Stepper
@@ -36,10 +36,17 @@ def id_text(value: object) -> str:
 
 
 class Question(NamedTuple):
-    key: int = 0
+    key: np.int32 = np.int32(0)
     difficulty: np.float32 = np.float32(0)
     evidence: np.float32 = np.float32(0)
-    slot: int = 0
+    slot: np.int32 = np.int32(0)
+
+
+class Attempt(NamedTuple):
+    """An attempt's skills that the model knows, in the order that a log has them. They may be shared."""
+
+    codes: Codes
+    tokens: tuple[Codes, Codes]  # after a wrong answer, and after a correct one
 
 
 class LiveModel:
@@ -49,10 +56,11 @@ class LiveModel:
         avoid_inherited_threads()
         self.saved = saved.to(torch.device("cpu"))
         tables, context = self.saved.network.freeze(), self.saved.network.context
-        self.stepper, self.readout = Stepper(tables.weights), Readout.of(tables).in_numpy()
+        self.stepper, self.readout = Stepper(tables.weights), Readout.of(tables)
         self.priors = None if context is None else context.host_priors
         self.mark = mark_of(saved.digest)
         self.question = lru_cache(maxsize=2**16, typed=True)(self._question)
+        self._one_skill = lru_cache(maxsize=2**16, typed=True)(self._attempt)
         self._codes = {as_seen(skill): code for code, skill in enumerate(saved.skill_ids)}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,13 +69,15 @@ class LiveModel:
     def __deepcopy__(self, _: object) -> "LiveModel":
         return self
 
-    def codes(self, skills: Skills) -> Codes:
-        """Those of the skills that the model knows, in the order that an attempt in a log has them."""
+    def attempt(self, skills: Skills) -> Attempt:
         if isinstance(skills, str) or not isinstance(skills, Iterable):
-            code = self._codes.get(as_seen(id_text(skills)))
-            return np.array([] if code is None else [code], np.int32)
+            return self._one_skill(skills)
+        return self._attempt(*skills)
+
+    def _attempt(self, *skills: Id) -> Attempt:
         known = self._codes.keys() & {as_seen(id_text(skill)) for skill in skills}
-        return np.array([self._codes[skill] for skill in sorted(known, key=natural)], np.int32)
+        codes = np.array([self._codes[skill] for skill in sorted(known, key=natural)], np.int32)
+        return Attempt(codes, (2 * codes, 2 * codes + 1))
 
     def _question(self, item: Id | None) -> Question:
         if (known := self.saved.questions) is None or item is None:
@@ -75,10 +85,10 @@ class LiveModel:
         hashes = model_input.item_hashes([id_text(item)])
         (number,) = known.find(hashes)
         return Question(
-            int(keys_of(hashes)[0]),
+            keys_of(hashes)[0],
             known.difficulties[number, -1],
             known.responses[number, -1],
-            int(known.slots[number]),
+            known.slots[number],
         )
 
 
@@ -96,6 +106,7 @@ class Student:
         if state is not None:
             recurrent, self._record = split_state(model.saved, state)
             self._recurrent[:] = recurrent.reshape(self._recurrent.shape)
+        self._offsets = np.array([0, len(self._record)])  # as in `Records`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Student, (self._model, self.state)
@@ -111,35 +122,33 @@ class Student:
         if correct not in (0, 1):
             raise InputError(f"An answer is true or false, not {correct!r}.")
         model, now = self._model, _seconds(time)
-        codes = model.codes(skills)
+        codes, tokens = model.attempt(skills)
         if model.priors is None:
-            model.stepper.step(self._row, (2 * codes + int(correct))[:, None], None)
+            model.stepper.step(self._row, tokens[bool(correct)][:, None], None)
         else:
             key, difficulty, _, slot = model.question(item)
             self._record, given = records.absorb_attempt(
                 self._record, codes, bool(correct), now, key, model.priors, difficulty
             )
-            tokens, slots = 2 * codes + int(correct), np.array([slot] * len(codes), np.int32)
-            model.stepper.step(self._row, *input_rows_of(tokens, slots, given, len(model.priors)))
+            self._offsets[1], slots = len(self._record), np.array([slot] * len(codes), np.int32)
+            inputs = input_rows_of(tokens[bool(correct)], slots, given, len(model.priors))
+            model.stepper.step(self._row, *inputs)
         return len(codes)
 
     def probabilities(self, time: Moment | None = None) -> Floats:
         """Of a typical question of every skill, in the order of `Model.skill_ids`."""
-        described = records.describe_practised(np.array([0, len(self._record)]), self._record, _seconds(time))
-        logits: Floats = self._model.readout.logits(self._h, described)[0]
-        return expit(logits)
+        logits = mastery_logits(self._model.readout, self._h, self._offsets, self._record, _seconds(time))
+        return expit(logits[0])  # type: ignore[no-any-return]
 
     def probability(self, skills: Skills, item: Id | None = None, time: Moment | None = None) -> float | None:
         """Of a correct next attempt at a skill or a set of skills. None if the model knows none."""
         model, now = self._model, _seconds(time)
-        if not len(codes := model.codes(skills)):
+        if not len(codes := model.attempt(skills).codes):
             return None
-        key, difficulty, evidence, slot = model.question(item)
-        described = records.describe_question(self._record, codes, now, key, difficulty, evidence)
-        logits = model.readout.only(codes).logits(
-            self._h, described, np.full(len(described[1]), slot, np.int32)
-        )
-        return float(expit(logits.mean() - difficulty))
+        question: list[Any] = [np.array([value] * len(codes)) for value in model.question(item)]
+        asked = Asked(np.zeros(len(codes), np.int32), codes, *question)
+        logits = question_logits(model.readout, self._h, self._offsets, self._record, now, asked)
+        return float(expit(sum(logits.tolist()) / len(codes)))
 
 
 def split_state(model: SavedModel, state: Floats | bytes) -> tuple[Floats, Floats]:

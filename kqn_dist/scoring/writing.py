@@ -33,8 +33,10 @@ def write_table(file: Location, tables: Callable[[], Iterator[Any]]) -> None:
         floats = [field.name for field in first.schema if pa.types.is_floating(field.type)]
         options = {
             "compression": {name: "none" if name in floats else "lz4" for name in first.column_names},
-            "use_dictionary": [name for name in first.column_names if name not in floats],
+            # Hashing numbers takes three times as long as compressing them.
+            "use_dictionary": [field.name for field in first.schema if not pa.types.is_primitive(field.type)],
             "write_statistics": False,
+            "write_batch_size": 2**14,
             "store_schema": False,  # readers then see a dictionary column as the text it stands for
         }
         with file.writer() as stream, pq.ParquetWriter(stream, first.schema, **options) as writer:
