@@ -33,7 +33,7 @@ def main(
         raise typer.BadParameter(f"There is no suite {unknown.pop()}.")
     work.mkdir(parents=True, exist_ok=True)
     os.environ.pop("MLFLOW_TRACKING_URI", None)
-    with tempfile.TemporaryDirectory(dir=work) as home:
+    with tempfile.TemporaryDirectory(dir=work.absolute()) as home:
         os.environ["KQN_DIST_HOME"] = home
         for name in suites or SUITES:
             SUITES[name](Bench(data.absolute(), work.absolute()))

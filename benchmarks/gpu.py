@@ -48,7 +48,7 @@ def largest_error(batch: Histories, settings: Settings, device: str) -> float:
         with patch.object(recurrence, "backend_for", backend_for):
             logits, _ = network(batch, Queries.own(batch))
             logits.sin().sum().backward()
-        gradients = [p.grad.to_dense() for p in network.parameters() if p.grad is not None]
+        gradients = [p.grad for p in network.parameters() if p.grad is not None]
         results.append([tensor.detach().cpu() for tensor in (logits, *gradients) if tensor.any()])
     return max(float((a - b).abs().max() / a.abs().max()) for a, b in zip(*results, strict=True))
 

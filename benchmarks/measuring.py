@@ -74,12 +74,12 @@ class Usage:
     result: Any  # the JSON that it printed last
 
 
-def measured(*command: object, env: dict[str, str] | None = None) -> Usage:
+def measured(*command: object, env: dict[str, str] | None = None, cwd: Path = ROOT) -> Usage:
     total = largest = 0
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
         process = psutil.Popen(
-            list(map(str, command)), stdout=out, stderr=errors, env=os.environ | (env or {})
+            list(map(str, command)), stdout=out, stderr=errors, env=os.environ | (env or {}), cwd=cwd
         )
         while True:
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
@@ -109,7 +109,7 @@ def python(*arguments: object, source: Path = ROOT, env: dict[str, str] | None =
     env = {"PYTHONPATH": str(source), **(env or {})}
     if source != ROOT:
         env["KQN_DIST_HOME"] = f"{os.environ['KQN_DIST_HOME']}/{source.name}"
-    return measured(sys.executable, "-P", *arguments, env=env)
+    return measured(sys.executable, *arguments, env=env, cwd=source)
 
 
 def kqn(*arguments: object, source: Path = ROOT) -> Usage:

@@ -356,6 +356,6 @@ def test_many_skills_and_questions_train_alike_on_both_back_ends_and_with_whole_
 
     compact = weights()
     assert len(compact["context.question_rows"]) > 256
-    monkeypatch.setattr("kqn_dist.model.network._SMALL_TABLE", 10**6)
+    monkeypatch.setattr("kqn_dist.training.vocabulary.SMALL_TABLE", 10**6)
     monkeypatch.setattr(recurrence, "backend_for", lambda _: reference)
     torch.testing.assert_close(weights(), compact, atol=3e-4, rtol=0)

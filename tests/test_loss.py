@@ -98,7 +98,7 @@ def test_the_loss_and_its_gradient_are_as_documented(values, options, many_skill
         for parameter in parameters:
             parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(1)) / 3)
     ours, plain = (
-        [loss, *(g.to_dense() for g in torch.autograd.grad(loss, parameters, materialize_grads=True))]
+        [loss, *torch.autograd.grad(loss, parameters, materialize_grads=True)]
         for loss in (
             mean_loss(network, settings, batch, seeds, masks, 7),
             plain_loss(network, settings, batch, seeds, masks) / 7,

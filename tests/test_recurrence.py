@@ -179,16 +179,18 @@ def test_tanh_is_accurate_and_keeps_nan():
     np.testing.assert_allclose(x, expected, atol=4e-7, rtol=0)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(8, 16), (4, 16), (3, 16), (3, 8), (3, 4)])
-def test_the_tiles_of_every_instruction_set(rows, width):
-    tile, panel = matmul.tile(rows, width), matmul.PANEL
+@pytest.mark.parametrize(
+    ("rows", "width", "panels"), [(8, 16, 1), (4, 16, 1), (3, 16, 2), (3, 8, 1), (1, 8, 2), (3, 4, 1)]
+)
+def test_the_tiles_of_every_instruction_set(rows, width, panels):
+    tile, panel, n = matmul.tile(rows, width, panels), matmul.PANEL, panels * matmul.PANEL
 
     @njit
     def apply(a, b, c):
-        tile(simd.pointer(a), 5, 1, simd.pointer(b), panel, simd.pointer(c), panel, 5, True)
+        tile(simd.pointer(a), 5, 1, simd.pointer(b), panel, n, simd.pointer(c), n, 5, True)
 
     rng = np.random.default_rng(0)
-    a, b, c = (rng.random(shape, np.float32) for shape in [(rows, 5), (5, panel), (rows, panel)])
+    a, b, c = (rng.random(shape, np.float32) for shape in [(rows, 5), (5, n), (rows, n)])
     expected = c + a @ b
     apply(a, b, c)
     np.testing.assert_allclose(c, expected, rtol=1e-5)

@@ -12,11 +12,13 @@ import numba.extending
 F = TypeVar("F", bound=Callable[..., Any])
 
 # numba renews a cached function when its own file changes, but not when one that it builds on does.
+_OPS = [f"ops/cpu/{name}" for name in ("simd", "buffers", "matmul", "cells", "planning")]
+_MODEL = [*_OPS, "ops/cpu/kernels", "ops/cpu/layers", "model/features", "model/records"]
 _BUILT_ON = {
-    "kqn_dist.ops.cpu": [f"ops/cpu/{name}" for name in ("simd", "matmul", "cells", "planning")],
-    "kqn_dist.model.records": ["model/features"],
-    "kqn_dist.model.context": ["model/features"],
-    "kqn_dist.scoring.questions": ["model/features", "model/records"],
+    "kqn_dist.ops.cpu": _OPS,
+    "kqn_dist.model": _MODEL,
+    "kqn_dist.scoring": [*_MODEL, "model/context", "model/mastery", "core/hashing"],
+    "kqn_dist.training.difficulty": ["ops/cpu/simd"],
     "kqn_dist": ["core/hashing"],
 }
 

@@ -1,7 +1,7 @@
 """The layers through which questions, a student's record and breaks reach the network."""
 
 from dataclasses import dataclass
-from typing import Generic
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from kqn_dist.model.features import (
     QUERY_FEATURES,
     STUDENT_FEATURES,
 )
-from kqn_dist.model.network import glorot, rows
-from kqn_dist.ops.lookup import Array, lookup
+from kqn_dist.model.network import glorot
+from kqn_dist.ops.dense import dense
 
 UNITS = 64
 TRUSTED_RESPONSES = 40
@@ -27,38 +27,42 @@ _QUESTION_GAIN = 0.3  # a question's rows have few answers to learn from, so the
 
 
 @dataclass(frozen=True)
-class Head(Generic[Array]):
-    """What a query needs beside the recurrence, as tensors or as NumPy arrays."""
+class Head:
+    """What a query needs beside the recurrence."""
 
-    features: Array  # [QUERY_FEATURES, UNITS]
-    skill_rows: Array  # [skills, UNITS]
-    question_rows: Array  # [slots, UNITS]
-    to_vector: Array  # [UNITS, H]
-    to_logit: Array  # [UNITS]
-    student: Array  # [STUDENT_FEATURES]
-    trust: Array  # [skills]
+    features: Tensor  # [QUERY_FEATURES, UNITS]
+    skill_rows: Tensor  # [skills, UNITS]
+    question_rows: Tensor  # [slots, UNITS]
+    to_vector: Tensor  # [UNITS, H]
+    to_logit: Tensor  # [UNITS]
+    student: Tensor  # [STUDENT_FEATURES]
+    trust: Tensor  # [skills]
 
-    def shift(self, features: Array, skills: Codes, slots: Codes | None) -> tuple[Array, Array]:
-        """What queries that are not plain add to their skill's read-out row, and to its bias.
+    def units(self, features: Tensor, skills: Codes, slots: Codes | None) -> tuple[Tensor, Tensor]:
+        """z and a · z, for queries that are not plain. Without `slots`, each question is a typical one."""
+        question = (self.question_rows[0], None) if slots is None else (self.question_rows, slots)
+        return dense(features, self.features, [(self.skill_rows, skills), question], "relu", self.to_logit)
 
-        Without `slots`, each question is a typical one.
-        """
-        z = features @ self.features
-        z += lookup(self.skill_rows, skills)
-        z += self.question_rows[0] if slots is None else lookup(self.question_rows, slots)
-        z = z.relu_() if isinstance(z, Tensor) else np.maximum(z, 0)
-        return z @ self.to_vector, z @ self.to_logit
+    def shift(self, features: Tensor, skills: Codes, slots: Codes | None) -> tuple[Tensor, Tensor]:
+        """Aᵀz and a · z: what such queries add to their skill's read-out row, and to its bias."""
+        z, shifts = self.units(features, skills, slots)
+        return dense(z, self.to_vector)[0], shifts
 
 
 class Context(nn.Module):
     """What a log lacks starts at zero and gets no gradient, so it has no effect if a later log has it."""
+
+    ROW_TABLES: ClassVar = {
+        **dict.fromkeys(("priors", "priors_on_host", "trust", "skill_rows"), "skill"),
+        **dict.fromkeys(("question_inputs", "question_rows"), "slot"),
+    }
 
     priors: Tensor
     trust: Tensor
 
     def __init__(self, priors: Floats, trust: Floats, slots: int, hidden: int, width: int) -> None:
         super().__init__()
-        self.host_priors = priors
+        self.priors_on_host = torch.tensor(priors)  # not a buffer, so it stays behind
         self.register_buffer("priors", torch.tensor(priors))
         self.register_buffer("trust", torch.tensor(trust))
         self.feature_inputs = nn.Parameter(torch.zeros(INPUT_FEATURES, width))
@@ -75,15 +79,21 @@ class Context(nn.Module):
     def knows_breaks(self) -> bool:
         return bool(self.features[BREAK_FEATURES].any())
 
-    def head(self, skills: Tensor | None, slots: Tensor | None) -> Head[Tensor]:
-        trust, skill_rows = rows(self.trust[:, None], skills), rows(self.skill_rows, skills)
-        shared = self.to_vector, self.to_logit, self.student
-        return Head(self.features, skill_rows * trust, rows(self.question_rows, slots), *shared, trust[:, 0])
+    @property
+    def host_priors(self) -> Floats:
+        return self.priors_on_host.numpy()
 
-    def input_rows(self, slots: Tensor | None) -> Tensor:
+    def head(self) -> Head:
+        skill_rows, shared = (
+            self.skill_rows * self.trust[:, None],
+            (self.to_vector, self.to_logit, self.student),
+        )
+        return Head(self.features, skill_rows, self.question_rows, *shared, self.trust)
+
+    def input_rows(self) -> list[Tensor]:
         """The rows that follow the responses' own: one a feature, then two a question."""
-        questions = _QUESTION_GAIN * rows(self.question_inputs, slots)
-        return torch.cat([self.feature_inputs, questions.view(-1, self.feature_inputs.shape[1])])
+        questions = _QUESTION_GAIN * self.question_inputs
+        return [self.feature_inputs, questions.view(-1, self.feature_inputs.shape[1])]
 
 
 def trust_of(responses: Ints) -> Floats:

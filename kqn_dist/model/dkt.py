@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from kqn_dist.core.batch import Histories
-from kqn_dist.model.network import Network, State, Tables, glorot, one_hot_responses, rows
+from kqn_dist.model.network import Network, State, Tables, glorot, one_hot_responses
 from kqn_dist.model.targets import Queries
 from kqn_dist.ops.operands import Dropout, Reads
 from kqn_dist.ops.recurrence import recurrence
@@ -26,13 +26,13 @@ class DKT(Network):
         self.output_rows = glorot(skills, rnn_hidden + 1)
         self.register_buffer("vectors", vectors, persistent=False)
         self.share_inputs(shared_inputs, 0 if vectors is None else vectors.shape[1])
+        self.row_tables |= {"output_rows": "skill"} | ({} if vectors is None else {"vectors": "skill"})
 
-    def input_vectors(self, skills: Tensor | None) -> Tensor | None:
-        return None if self.vectors is None else rows(self.vectors, skills)
+    def input_vectors(self) -> Tensor | None:
+        return self.vectors
 
-    def tables(self, skills: Tensor | None = None, slots: Tensor | None = None) -> Tables:
-        output = rows(self.output_rows, skills)
-        return Tables(self.operands(skills, self.input_vectors(skills), output[:, :-1], output[:, -1]), None)
+    def tables(self) -> Tables:
+        return Tables(self.operands(self.vectors, self.output_rows[:, :-1], self.output_rows[:, -1]), None)
 
     def forward(
         self,
@@ -42,7 +42,7 @@ class DKT(Network):
         dropout: Dropout | None = None,
         final: bool = False,
     ) -> tuple[Tensor, State]:
-        (weights, _), answered, asked, _ = self.tables_for(batch, queries)
-        x, reads = one_hot_responses(batch, answered), Reads(queries.states, asked, dropout)
+        weights, _ = self._frozen or self.tables()
+        x, reads = one_hot_responses(batch), Reads(queries.states, queries.skills, dropout)
         logits, h = recurrence(weights, x, reads, state and state.recurrent, final)
         return logits, State(h, None)

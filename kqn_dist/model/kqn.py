@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from kqn_dist.core.batch import Floats, Histories
 from kqn_dist.core.devices import to_device
 from kqn_dist.model.context import Context, input_rows_of
-from kqn_dist.model.network import Network, State, Tables, glorot, glorot_linear, one_hot_responses, rows
+from kqn_dist.model.network import Network, State, Tables, glorot, glorot_linear, one_hot_responses
 from kqn_dist.model.records import compute_features
 from kqn_dist.model.targets import Queries
-from kqn_dist.ops.normalising import relu_and_normalise
+from kqn_dist.ops.dense import dense
 from kqn_dist.ops.operands import Cell, Dropout, Inputs, Reads
 from kqn_dist.ops.recurrence import recurrence
 
@@ -49,27 +49,30 @@ class KQN(Network):
         self.skill_output = glorot_linear(mlp_hidden, dim)  # W1, b1
         self.share_inputs(shared_inputs, dim * shared_inputs)
         self.context: Context | None = None
+        self.row_tables["skill_rows"] = "skill"
 
     def add_context(self, priors: Floats, trust: Floats, slots: int) -> None:
         self.context = Context(priors, trust, slots, self.recurrent.shape[1], self.input_size)
-        self.slots = slots
+        self.row_tables |= {f"context.{name}": column for name, column in Context.ROW_TABLES.items()}
 
-    def skill_vectors(self, skills: Tensor | None = None) -> Tensor:
-        hidden = (rows(self.skill_rows, skills) + self.skill_bias).relu_()
-        return relu_and_normalise(self.skill_output(hidden))
+    def _encode_skills(self) -> tuple[Tensor, Tensor]:
+        """Each s_k, and b · s_k."""
+        hidden, layer = (self.skill_rows + self.skill_bias).relu_(), self.skill_output
+        return dense(hidden, layer.weight.T, [(layer.bias, None)], "unit", dot=self.knowledge.bias)
+
+    def skill_vectors(self) -> Tensor:
+        return self._encode_skills()[0]
 
     input_vectors = skill_vectors
 
-    def tables(self, skills: Tensor | None = None, slots: Tensor | None = None) -> Tables:
-        s = self.skill_vectors(skills)
+    def tables(self) -> Tables:
         # KS · s = h · (Wᵀs) + b · s, so the knowledge encoder runs once a skill, not once a response.
-        readout, bias = s.mm(self.knowledge.weight), s.mv(self.knowledge.bias)
-        if self.context is None:
-            return Tables(self.operands(skills, s, readout, bias), None)
-        head = self.context.head(skills, slots)
-        readout = head.trust[:, None] * readout
-        bias = rows(self.context.priors[:, None], skills)[:, 0] + head.trust * bias
-        return Tables(self.operands(skills, s, readout, bias, self.context.input_rows(slots)), head)
+        s, bias = self._encode_skills()
+        readout, _ = dense(s, self.knowledge.weight)
+        if (context := self.context) is None:
+            return Tables(self.operands(s, readout, bias), None)
+        readout, bias = context.trust[:, None] * readout, context.priors.addcmul(context.trust, bias)
+        return Tables(self.operands(s, readout, bias, context.input_rows()), context.head())
 
     def forward(
         self,
@@ -79,24 +82,23 @@ class KQN(Network):
         dropout: Dropout | None = None,
         final: bool = False,
     ) -> tuple[Tensor, State]:
-        (weights, head), answered, asked, slots = self.tables_for(batch, queries)
-        x, reads = one_hot_responses(batch, answered), Reads(queries.states, asked, dropout)
+        weights, head = self._frozen or self.tables()
+        x, reads = one_hot_responses(batch), Reads(queries.states, queries.skills, dropout)
         h, records = state or (None, None)
         if self.context is None or head is None:
             logits, h = recurrence(weights, x, reads, h, final)
             return logits, State(h, None)
 
         f = compute_features(batch, queries, self.context.host_priors, records, final)
+        slots = batch["slot"] if "slot" in batch.columns else np.zeros(batch.responses, np.int32)
         x = Inputs(x.offsets, *input_rows_of(x.rows[:, 0], slots, f.inputs, len(weights.readout)))
-        questions = np.append(slots, np.int32(0))[
-            queries.responses.take(f.described)
-        ]  # -1 is the typical one
+        questions = np.append(slots, np.int32(0)).take(queries.responses.take(f.described))  # -1 is typical
         placed = partial(to_device, device=self.device)
-        vectors, shifts = head.shift(placed(f.queries), asked.take(f.described), questions)  # Aᵀz and a · z
+        vectors, shifts = head.shift(placed(f.queries), queries.skills.take(f.described), questions)
         logits, h = recurrence(weights, x, reads.with_vectors(f.described, vectors), h, final)
-        student = head.trust.index_select(0, placed(asked)) * (placed(f.students) @ head.student)
-        logits = logits - placed(f.difficulties) + student
-        return logits.index_add(0, placed(f.described), shifts), State(h, f.records)
+        trust = head.trust.index_select(0, placed(queries.skills))
+        logits = (logits - placed(f.difficulties)).addcmul_(trust, placed(f.students) @ head.student)
+        return logits.index_add_(0, placed(f.described), shifts), State(h, f.records)
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "KQN":

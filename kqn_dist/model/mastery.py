@@ -15,8 +15,8 @@ from kqn_dist.model.context import UNITS
 from kqn_dist.model.features import QUERY_FEATURES, STUDENT_FEATURES, Address, describe, describe_student
 from kqn_dist.model.network import Tables
 from kqn_dist.model.records import TYPICAL, entries_of, skill_part, student_part
-from kqn_dist.ops.cpu.kernels import aligned, pack
-from kqn_dist.ops.cpu.matmul import PANEL, matmul
+from kqn_dist.ops.cpu.buffers import aligned
+from kqn_dist.ops.cpu.matmul import PANEL, matmul, pack
 from kqn_dist.ops.cpu.simd import LINE, WIDTH, at, load, pointer, splat, store, total
 
 _GROUP = 48  # students to a matrix product

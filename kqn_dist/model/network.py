@@ -1,30 +1,31 @@
 """What KQN and DKT share: an LSTM or GRU over one-hot responses, and its table of inputs.
 
 A one-hot vector times a matrix is one of its rows, so the matrices that meet one are stored a row a
-skill. Methods take the skills that are needed, or None for all.
+skill.
 
 Weights start as in TensorFlow, which the paper used: Glorot-uniform, with gates biased to remember.
 """
 
 import copy
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, pad
+from torch.func import functional_call
+from torch.nn.functional import pad
 
-from kqn_dist.core.batch import Codes, Histories, tokens_of
-from kqn_dist.core.devices import to_device
+from kqn_dist.core.batch import Histories
 from kqn_dist.model.records import Records
 from kqn_dist.model.targets import Queries
+from kqn_dist.ops.dense import dense
 from kqn_dist.ops.operands import Cell, Dropout, Inputs, Weights
 
 if TYPE_CHECKING:
     from kqn_dist.model.context import Head
 
 VECTOR_GAIN = 3.0  # a unit vector's entries are small beside a one-hot's, so they would learn slowly
-_SMALL_TABLE = 256
 
 
 def glorot(*shape: int, fans: int | None = None) -> nn.Parameter:
@@ -38,30 +39,9 @@ def glorot_linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def rows(table: Tensor, which: Tensor | None) -> Tensor:
-    """Some rows of a table. On the CPU their gradient is sparse, which spares a table of zeros a step."""
-    return table if which is None else embedding(which, table, sparse=table.is_cpu)
-
-
-def compact(count: int, device: torch.device, *codes: Codes) -> tuple[Tensor | None, list[Codes]]:
-    """The rows of a table that `codes` use, and `codes` numbered over those. None stands for all rows.
-
-    Row 0 stays row 0.
-    """
-    if count > _SMALL_TABLE:
-        used = np.zeros(count, np.bool_)
-        used[0] = True
-        for some in codes:
-            used[some] = True
-        if np.count_nonzero(used) <= count // 2:
-            places = np.cumsum(used, dtype=np.int32) - 1
-            return to_device(np.flatnonzero(used), device), [places.take(some) for some in codes]
-    return None, list(codes)
-
-
-def one_hot_responses(batch: Histories, skills: Codes) -> Inputs:
+def one_hot_responses(batch: Histories) -> Inputs:
     """Each response as one of 2N rows: its skill's row for a wrong answer, or the next for a correct one."""
-    return Inputs(batch.offsets, tokens_of(skills, batch["correct"])[:, None])
+    return Inputs(batch.offsets, batch.tokens[:, None])
 
 
 class State(NamedTuple):
@@ -75,7 +55,7 @@ class Tables(NamedTuple):
     """A network's parameters, in the form that a batch meets them."""
 
     weights: Weights
-    head: "Head[Tensor] | None"
+    head: "Head | None"
 
 
 class Network(nn.Module):
@@ -84,7 +64,9 @@ class Network(nn.Module):
 
     def __init__(self, skills: int, rnn: str, rnn_hidden: int, embedding: int = 0) -> None:
         super().__init__()
-        self.skills, self.slots = skills, 0
+        self.skills = skills
+        self.row_tables = {"response_rows": "skill"}
+        """Each tensor that has a row for every code of a batch's column, and that column."""
         self.register_parameter("answer_rows", None)
         self.register_parameter("projection", None)
         self.gate_bias = nn.Parameter(torch.tensor(Cell[rnn.upper()].value).repeat_interleave(rnn_hidden))
@@ -111,11 +93,16 @@ class Network(nn.Module):
         """The logit of each query and, if `final`, each student's final state. They start from `state`."""
         raise NotImplementedError
 
-    def tables(self, skills: Tensor | None = None, slots: Tensor | None = None) -> Tables:
-        """The tables for these skills, and these of the questions that have vectors."""
+    def with_tables(self, tables: dict[str, Tensor], *arguments: Any) -> tuple[Tensor, State]:
+        """`forward`, with `tables` in the place of those `row_tables`. The batch is numbered over them."""
+        if not tables:
+            return self.forward(*arguments)
+        return functional_call(self, tables, arguments, tie_weights=False)  # type: ignore[no-any-return]
+
+    def tables(self) -> Tables:
         raise NotImplementedError
 
-    def input_vectors(self, skills: Tensor | None) -> Tensor | None:
+    def input_vectors(self) -> Tensor | None:
         """The vectors that `projection` takes."""
         raise NotImplementedError
 
@@ -128,45 +115,32 @@ class Network(nn.Module):
         self.answer_rows = nn.Parameter(torch.zeros(2, self.input_size)) if answers else None
         self.projection = nn.Parameter(0.05 * torch.randn(dim, 2 * self.input_size)) if dim else None
 
-    def input_rows(self, skills: Tensor | None, vectors: Tensor | None) -> Tensor:
-        """Each skill's input after a wrong answer and after a correct one: [2 * skills, input size]."""
-        table = rows(self.response_rows, skills)
-        if self.projection is not None and vectors is not None:
-            table = torch.addmm(table, vectors, self.projection, alpha=VECTOR_GAIN)
+    def input_rows(self, vectors: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        """Each skill's input for a wrong and a correct answer, plus `bias`: [2 * skills, input size]."""
+        table: Tensor = self.response_rows
         if self.answer_rows is not None:
-            table = table + self.answer_rows.flatten()
-        return table.view(2 * len(table), self.input_size)
+            bias = self.answer_rows if bias is None else self.answer_rows + bias
+        if self.projection is not None and vectors is not None:
+            shared = [] if bias is None else [(bias.expand(2, -1).flatten(), None)]
+            table = table + dense(vectors, VECTOR_GAIN * self.projection, shared)[0]
+        elif bias is not None:
+            table = table.view(len(table), 2, -1) + bias
+        return table.view(-1, self.input_size)
 
     def operands(
-        self,
-        skills: Tensor | None,
-        vectors: Tensor | None,
-        readout: Tensor,
-        bias: Tensor,
-        more: Tensor | None = None,
+        self, vectors: Tensor | None, readout: Tensor, bias: Tensor, more: Sequence[Tensor] = ()
     ) -> Weights:
         """The recurrence's weights. `more` input rows follow the responses', which carry the gates' bias."""
-        inputs, matrix = self.input_rows(skills, vectors), None
         if self.input_matrix is None:
-            inputs = inputs + self.gate_bias
+            inputs, matrix = self.input_rows(vectors, self.gate_bias), None
         else:
-            inputs, more = pad(inputs, (0, 1), value=1), None if more is None else pad(more, (0, 1))
+            inputs, more = (
+                pad(self.input_rows(vectors), (0, 1), value=1),
+                [pad(rows, (0, 1)) for rows in more],
+            )
             matrix = torch.cat([self.input_matrix, self.gate_bias[None]])
-        inputs = inputs if more is None else torch.cat([inputs, more])
+        inputs = torch.cat([inputs, *more]) if more else inputs
         return Weights(inputs, self.recurrent, self.candidate_bias, readout, bias, matrix)
-
-    def tables_for(self, batch: Histories, queries: Queries) -> tuple[Tables, Codes, Codes, Codes]:
-        """Tables that cover a batch, and as their rows the skills answered and asked, and the questions."""
-        slots = (
-            batch["slot"]
-            if "slot" in batch.columns
-            else np.zeros(batch.responses * (self.slots > 0), np.int32)
-        )
-        if self._frozen is not None:
-            return self._frozen, batch["skill"], queries.skills, slots
-        skills, (answered, asked) = compact(self.skills, self.device, batch["skill"], queries.skills)
-        questions, (slots,) = compact(self.slots, self.device, slots)
-        return self.tables(skills, questions), answered, asked, slots
 
     @torch.no_grad()
     def freeze(self) -> Tables:
@@ -176,15 +150,22 @@ class Network(nn.Module):
             self._frozen = Tables(weights.projected() if self.recurrent.is_cpu else weights, head)
         return self._frozen
 
+    @contextmanager
+    def frozen(self) -> Iterator[Self]:
+        """`freeze`, for a network that is not trained, but whose weights may change afterwards."""
+        self.freeze()
+        try:
+            yield self
+        finally:
+            self._frozen = None
+
     @torch.no_grad()
     def export(self) -> Self:
         """An equal network on the CPU, with its shared inputs folded in."""
         network = copy.deepcopy(self)
         for parameter in network.parameters():
-            parameter.data, parameter.grad = parameter.data.clone(), None
-        network.response_rows.copy_(
-            self.input_rows(None, self.input_vectors(None)).view_as(self.response_rows)
-        )
+            parameter.data = parameter.data.clone()
+        network.response_rows.copy_(self.input_rows(self.input_vectors()).view_as(self.response_rows))
         network.share_inputs(False, 0)
         return network.cpu()
 

@@ -18,6 +18,7 @@ from kqn_dist.training.checkpoints import Checkpoint, Epoch
 from kqn_dist.training.loss import Terms, count_targets, dropout_masks, hide_questions
 from kqn_dist.training.optimiser import Optimiser
 from kqn_dist.training.validation import validate
+from kqn_dist.training.vocabulary import LargeTables
 from kqn_dist.training.workers import WorkerGroup
 
 __all__ = ["Epoch", "Trainer", "best_epoch"]
@@ -50,27 +51,31 @@ class Trainer:
         self._train, self._valid, self._group = train, valid, group or WorkerGroup()
         self._network = network.to(self._group.device)
         self._averaged = copy.deepcopy(network)  # what is validated and kept
-        self._optimiser = Optimiser(network, settings, -(-train.students // settings.batch_size))
-        self._optimiser.lend(self._optimiser.average, self._averaged)
-        self._best = self._optimiser.average.clone()
+        self._large = LargeTables(network)
+        self._optimiser = Optimiser(
+            network, self._large.columns, settings, -(-train.students // settings.batch_size)
+        )
+        self._optimiser.lend(self._optimiser.state("average"), self._averaged)
+        self._best = [block.clone() for block in self._optimiser.state("average")]
 
     def _step(self, batch: Histories, targets: int, rng: np.random.Generator) -> float:
         """One update. Gives the batch's mean loss, which is all that the host waits for."""
         seeds = rng.bit_generator.random_raw(len(batch)) >> np.uint64(1)
         masks = dropout_masks(self.settings, rng)
+        batch, rows = self._large.narrow(hide_questions(batch, self.settings.question_dropout, seeds))
+        tables = self._optimiser.rows(rows)
         mine, places = self._group.share(batch)
 
-        self._optimiser.zero_grad()
         if mine.responses:
-            mine = hide_questions(mine, self.settings.question_dropout, seeds[places])
             terms = Terms.of(self.settings, mine, seeds[places], masks, targets)
-            logits, _ = self._network(mine, terms.targets.queries, dropout=terms.dropout)
+            arguments = (mine, terms.targets.queries, None, terms.dropout)
+            logits, _ = self._network.with_tables(tables | self._large.constants(rows), *arguments)
             loss = terms.loss(logits)
-            loss.backward()
-            self._optimiser.loss.copy_(loss.detach())
-        self._group.add_up(self._optimiser.message)
-        mean_loss = self._require_finite(self._optimiser.loss.item(), "loss")
-        self._optimiser.step()
+        else:
+            loss = torch.zeros((), device=self._group.device)
+        *gradients, loss = self._group.sums([*self._optimiser.gradients(loss, tables), loss.detach()])
+        mean_loss = self._require_finite(loss.item(), "loss")
+        self._optimiser.step(rows, gradients)
         return mean_loss
 
     def run_epoch(self) -> Epoch:
@@ -82,12 +87,17 @@ class Trainer:
                 if count := count_targets(self.settings, batch):
                     loss += self._step(batch, count, rng) * count
                     targets += count
-        scores = validate(self._averaged, self._valid, self._group) if self._valid else (None, None)
-        self._require_finite(scores[1] or 0.0, "validation loss")
+        average = self._optimiser.state("average")
+        scores: tuple[float | None, float | None] = None, None
+        if self._valid:
+            with self._averaged.frozen() as network:
+                scores = validate(network, self._valid, self._group)
+            self._require_finite(scores[1] or 0.0, "validation loss")
         self.curve.append(Epoch(number, time.perf_counter() - started, loss / max(targets, 1), *scores))
         if best_epoch(self.curve).epoch == number:
-            self._require_finite(self._optimiser.average.sum().item(), "weights")
-            self._best.copy_(self._optimiser.average)
+            self._require_finite(float(sum(block.sum() for block in average)), "weights")
+            for best, block in zip(self._best, average, strict=True):
+                best.copy_(block)
         return self.curve[-1]
 
     @property
@@ -118,18 +128,17 @@ class Trainer:
         if (checkpoint.fingerprint, checkpoint.settings) != (fingerprint, self.settings):
             raise ValueError("The checkpoint was made with other data or settings.")
         self.curve = checkpoint.curve
-        self._optimiser.resume_at(checkpoint.steps)
+        self._optimiser.steps = checkpoint.steps
         for name, tensor in self._state().items():
             tensor.copy_(checkpoint.tensors[name])
 
     def _state(self) -> dict[str, Tensor]:
-        optimiser = self._optimiser
-        roles = {"weights": optimiser.weights, "means": optimiser.means, "squares": optimiser.squares}
-        roles |= {"best": self._best} | ({"average": optimiser.average} if self.settings.averaging else {})
+        optimiser, kept = self._optimiser, ["average"] if self.settings.averaging else []
+        roles = {role: optimiser.state(role) for role in ("weights", "means", "squares", *kept)}
         return {
             f"{role}/{name}": tensor
-            for role, vector in roles.items()
-            for name, tensor in optimiser.named(vector).items()
+            for role, blocks in (roles | {"best": self._best}).items()
+            for name, tensor in optimiser.named(blocks).items()
         }
 
     def _require_finite(self, value: float, what: str) -> float:

@@ -1,75 +1,81 @@
-"""AdamW with a running average of the weights, over all parameters as one vector."""
+"""AdamW with a running average of the weights, for a whole network."""
+
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
+from kqn_dist.core.batch import Codes
 from kqn_dist.core.settings import Settings
+from kqn_dist.ops.adamw import adamw_for
+
+_WIDTH = 1024
 
 
 class Optimiser:
-    """Moves the network's parameters, and their gradients, into one vector each.
+    """Keeps the parameters in *blocks*: each of the large `tables`, and before them all the rest as one.
 
-    An update is then one operation, and so is adding up the workers' gradients. The last entry of
-    `message` carries the loss, so that the same exchange serves it too.
+    A step uses some rows of each large table, and all of the rest, which is then one operation.
     """
 
-    def __init__(self, network: nn.Module, settings: Settings, steps_per_epoch: int) -> None:
-        self._settings, self._steps_per_epoch = settings, steps_per_epoch
-        self._shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-        self.weights = nn.utils.parameters_to_vector(network.parameters()).detach()
-        self.average = self.weights.clone() if settings.averaging else self.weights
-        self.means, self.squares = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self.message = self.weights.new_zeros(len(self.weights) + 1)
-        self._gradient, self.loss = self.message[:-1], self.message[-1]
+    def __init__(
+        self, network: nn.Module, tables: Collection[str], settings: Settings, steps_per_epoch: int
+    ) -> None:
+        parameters = dict(network.named_parameters())
+        self._tables = [name for name in parameters if name in tables]
+        self._rest = {name: parameter for name, parameter in parameters.items() if name not in tables}
+        self._sizes = [parameter.numel() for parameter in self._rest.values()]
+        self._padding = next(network.parameters()).new_zeros(-sum(self._sizes) % _WIDTH)
+        with torch.no_grad():
+            weights = self._as_blocks([*self._rest.values(), *(parameters[n].clone() for n in self._tables)])
+        decay, self._window = settings.weight_decay / steps_per_epoch, settings.averaging * steps_per_epoch
+        self._blocks = [
+            adamw_for(block, settings.learning_rate, decay, self._window > 0) for block in weights
+        ]
         self.steps = 0
-        self._device_steps = self.weights.new_zeros(())
-        self.lend(self.weights, network)
-        for parameter, gradient in zip(
-            network.parameters(), self.named(self._gradient).values(), strict=True
-        ):
-            parameter.grad = gradient
+        self.lend(weights, network)
 
-    def named(self, vector: Tensor) -> dict[str, Tensor]:
-        """Views of a vector like `weights`, by parameter."""
-        pieces = vector.split([shape.numel() for shape in self._shapes.values()])
+    def state(self, role: str) -> list[Tensor]:
+        """The blocks of the `weights`, `means`, `squares` or `average`, with every row up to date."""
+        for block in self._blocks:
+            block.settle()
+        return [getattr(block, role) for block in self._blocks]
+
+    def named(self, blocks: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Views of such blocks, by parameter."""
+        pieces = zip(
+            self._rest.items(), blocks[0].view(-1)[: sum(self._sizes)].split(self._sizes), strict=True
+        )
+        rest = {name: piece.view(parameter.shape) for (name, parameter), piece in pieces}
+        return rest | dict(zip(self._tables, blocks[1:], strict=True))
+
+    def lend(self, blocks: Sequence[Tensor], network: nn.Module) -> None:
+        """Make a network's parameters views of `blocks`."""
+        for name, piece in self.named(blocks).items():
+            network.get_parameter(name).data = piece
+
+    def rows(self, rows: Mapping[str, Codes]) -> dict[str, Tensor]:
+        """Those rows of each large table, for a step to use in its place."""
         return {
-            name: piece.view(shape) for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
+            name: block.rows(rows[name]).requires_grad_()
+            for name, block in zip(self._tables, self._blocks[1:], strict=True)
         }
 
-    def lend(self, vector: Tensor, network: nn.Module) -> None:
-        """Make a network's parameters views of `vector`."""
-        for parameter, piece in zip(network.parameters(), self.named(vector).values(), strict=True):
-            parameter.data = piece
+    def gradients(self, loss: Tensor, tables: Mapping[str, Tensor]) -> list[Tensor]:
+        """In blocks, for the `tables` that `rows` gave. They are zero for a constant loss."""
+        leaves = [*self._rest.values(), *tables.values()]
+        if not loss.requires_grad:
+            return self._as_blocks([torch.zeros_like(leaf) for leaf in leaves])
+        return self._as_blocks(torch.autograd.grad(loss, leaves, materialize_grads=True))
 
-    def resume_at(self, steps: int) -> None:
-        self.steps = steps
-        self._device_steps.fill_(steps)
-
-    def zero_grad(self) -> None:
-        self.message.zero_()
-
-    def step(self) -> None:
-        settings = self._settings
-        # The functional form, because building a torch.optim optimiser imports torch._dynamo.
-        adamw(
-            [self.weights],
-            [self._gradient],
-            [self.means],
-            [self.squares],
-            [],
-            [self._device_steps],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=settings.learning_rate,
-            weight_decay=settings.weight_decay / self._steps_per_epoch / settings.learning_rate,
-            eps=1e-8,
-            maximize=False,
-        )
+    def step(self, rows: Mapping[str, Codes], gradients: Sequence[Tensor]) -> None:
         self.steps += 1
-        if settings.averaging:
-            # Early on the window is a share of the steps so far, so the random start fades quickly.
-            window = min(settings.averaging * self._steps_per_epoch, self.steps / 3)
-            self.average.lerp_(self.weights, 1 / max(window, 1))
+        # Early on the window is a share of the steps so far, so the random start fades quickly.
+        share = 1 / max(min(self._window, self.steps / 3), 1)
+        used = [None, *(rows[name] for name in self._tables)]
+        for block, its_rows, gradient in zip(self._blocks, used, gradients, strict=True):
+            block.step(self.steps, its_rows, gradient, share)
+
+    def _as_blocks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        rest, tables = tensors[: len(self._rest)], tensors[len(self._rest) :]
+        return [torch.cat([*(tensor.ravel() for tensor in rest), self._padding]).view(-1, _WIDTH), *tables]

@@ -108,6 +108,7 @@ class Trial:
         """The weights of the best epoch of a trial that has ended."""
         network = self.new_network().export()
         network.load_state_dict(safetensors.torch.load((self.folder / _NETWORK).read()))
+        network.freeze()
         return network
 
     @staticmethod

@@ -48,6 +48,14 @@ class WorkerGroup:
         else:
             _wait_awake(dist.all_reduce(tensor, async_op=True))
 
+    def sums(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each of `tensors`, added up over the workers in one exchange."""
+        if self.size == 1:
+            return tensors
+        self.add_up(message := torch.cat([tensor.ravel() for tensor in tensors]))
+        pieces = message.split([tensor.numel() for tensor in tensors])
+        return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
     def any(self, flag: bool) -> bool:
         votes = torch.tensor([float(flag)], device=self.device)
         self.add_up(votes)

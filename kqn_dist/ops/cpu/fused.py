@@ -3,10 +3,6 @@
 It works on NumPy views: with short histories, each PyTorch call is a measurable share of a step.
 """
 
-import threading
-from typing import Any
-
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,16 +10,15 @@ from torch.nn.functional import pad
 
 from kqn_dist.core.batch import Codes, Floats
 from kqn_dist.ops.cpu import kernels
-from kqn_dist.ops.cpu.kernels import LANES, MARGIN, aligned
-from kqn_dist.ops.cpu.matmul import PANEL
+from kqn_dist.ops.cpu.buffers import NO_ROWS, NOTHING, aligned, gradient_rows
+from kqn_dist.ops.cpu.kernels import LANES, MARGIN
+from kqn_dist.ops.cpu.matmul import PANEL, pack
 from kqn_dist.ops.cpu.planning import Work, schedule
 from kqn_dist.ops.cpu.simd import LINE
+from kqn_dist.ops.cpu.threads import launch, threads_for
 from kqn_dist.ops.operands import Backward, Inputs, Reads, Weights
 
 _WORK_PER_THREAD = 2**13  # responses times state size: below this, waking a thread costs more than it saves
-_NOTHING = np.empty((0, 0), np.float32)
-_NO_ROWS = np.empty(0, np.int32)
-_launch = threading.Lock()  # numba's fallback thread pool aborts on concurrent launches
 _spare_tapes: list[Floats] = []  # touching fresh pages would cost a fifth of a training step
 
 
@@ -32,7 +27,7 @@ def run(
 ) -> tuple[Tensor, Tensor]:
     """See `recurrence.Backend`."""
     model = _Padded(weights)
-    values, last, _ = model.forward(model.plan(inputs, reads, state is None, final), state, _NOTHING)
+    values, last, _ = model.forward(model.plan(inputs, reads, state is None, final), state, NOTHING)
     return torch.from_numpy(values), model.trimmed(last)
 
 
@@ -43,27 +38,24 @@ def record(
     model, responses = _Padded(weights), len(inputs.rows)
     work = model.plan(inputs, reads, state is None, final)
     floats = responses * model.stride
-    memory = _spare_tapes.pop() if _spare_tapes else _NOTHING
+    memory = _spare_tapes.pop() if _spare_tapes else NOTHING
     if memory.size <= floats:
         memory = aligned(floats * 5 // 4)
     tape = memory[:floats].reshape(responses, model.stride)
     values, last, lanes = model.forward(work, state, tape)
 
     def backward(d_values: Tensor, d_final: Tensor | None) -> list[Tensor | None]:
-        d_state, d_vectors = model.states(d_final, len(last)), np.empty_like(work.vectors)
-        size = -(-sum(array.size for array in model.arrays) // LINE) * LINE
-        out = aligned(len(lanes) * size).reshape(len(lanes), size)
+        d_state = model.states(d_final, len(last))
+        d_vectors = aligned(work.vectors.size).reshape(work.vectors.shape)
+        out, gradients = gradient_rows(model.arrays, len(lanes))
         packed = model.packed(transposed=False)
         arguments = (packed, work, last, d_state, _array(d_values), d_vectors, tape, lanes, out)
-        _launched((kernels.backward, kernels.backward_threads), len(lanes), *arguments)
+        launch(kernels.backward, kernels.backward_threads, len(lanes), *arguments)
         _spare_tapes[:] = [memory]
-        gradients, end = [], 0
-        for array in model.arrays:
-            gradients.append(torch.from_numpy(out[0, end : (end := end + array.size)].reshape(array.shape)))
         return [
             None if reads.vectors is None else model.trimmed(d_vectors),
             None if state is None else model.trimmed(d_state),
-            *_resize(gradients, model.size, model.hidden),
+            *_resize(list(map(torch.from_numpy, gradients)), model.size, model.hidden),
             None,
         ]
 
@@ -85,7 +77,7 @@ class Stepper:
     def step(self, row: Floats, rows: Codes, coefficients: Floats | None) -> None:
         """Take in responses, given as in `Inputs`."""
         inputs, panels, bias, _, _ = self._packed
-        kernels.step(inputs, panels, bias, row, rows, _NOTHING if coefficients is None else coefficients)
+        kernels.step(inputs, panels, bias, row, rows, NOTHING if coefficients is None else coefficients)
 
 
 class _Padded:
@@ -98,7 +90,7 @@ class _Padded:
         self.arrays = [_array(tensor) for tensor in _resize(list(weights[:5]), self.hidden, self.size)]
 
     def packed(self, transposed: bool) -> kernels.Packed:
-        return kernels.Packed(self.arrays[0], kernels.pack(self.arrays[1], transposed), *self.arrays[2:])
+        return kernels.Packed(self.arrays[0], pack(self.arrays[1], transposed), *self.arrays[2:])
 
     def padded(self, tensor: Tensor) -> Floats:
         return _array(_resize_blocks(tensor, self.hidden, self.size))
@@ -114,7 +106,7 @@ class _Padded:
 
     def plan(self, inputs: Inputs, reads: Reads, from_zero: bool, to_the_end: bool) -> Work:
         busy = len(inputs.rows) * self.size // _WORK_PER_THREAD
-        threads = max(min(torch.get_num_threads(), len(inputs.offsets) - 1, busy), 1)
+        threads = threads_for(min(len(inputs.offsets) - 1, busy))
         if reads.dropout is None:
             mask_starts, masks = np.zeros(len(reads.rows), np.int32), np.ones(self.size, np.float32)
         else:
@@ -123,10 +115,10 @@ class _Padded:
         return Work(
             inputs.offsets,
             inputs.rows,
-            _NOTHING if inputs.coefficients is None else inputs.coefficients,
+            NOTHING if inputs.coefficients is None else inputs.coefficients,
             reads.rows if reads.rows.flags.writeable else reads.rows.copy(),  # one type for numba
-            _NOTHING if reads.vectors is None else self.padded(reads.vectors),
-            _NO_ROWS if reads.vector_of is None else reads.vector_of,
+            NOTHING if reads.vectors is None else self.padded(reads.vectors),
+            NO_ROWS if reads.vector_of is None else reads.vector_of,
             mask_starts,
             masks,
             from_zero,
@@ -139,21 +131,8 @@ class _Padded:
         threads = len(work.bounds) - 1
         lanes = aligned(threads * (LANES + 2 * MARGIN) * self.stride).reshape(threads, -1, self.stride)
         arguments = (self.packed(transposed=True), work, final, values, tape, lanes)
-        _launched((kernels.forward, kernels.forward_threads), threads, *arguments)
+        launch(kernels.forward, kernels.forward_threads, threads, *arguments)
         return values, final, lanes
-
-
-def _launched(variants: tuple[Any, Any], threads: int, *arguments: object) -> None:
-    serial, parallel = variants
-    if threads == 1:
-        serial(0, *arguments)
-        return
-    with _launch:
-        allowed = torch.get_num_threads()
-        numba.set_num_threads(min(allowed, numba.config.NUMBA_NUM_THREADS))
-        if torch.get_num_threads() != allowed:  # numba's first call resets the OpenMP pool they share
-            torch.set_num_threads(allowed)
-        parallel(*arguments)
 
 
 def _resize(weights: list[Tensor], old: int, new: int) -> list[Tensor]:

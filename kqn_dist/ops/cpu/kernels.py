@@ -11,15 +11,17 @@ from numba import prange
 
 from kqn_dist.core.batch import Codes, Floats
 from kqn_dist.core.jit import compiled
+from kqn_dist.ops.cpu.buffers import add_scaled, add_up, clear, copy
 from kqn_dist.ops.cpu.cells import gru_backward, gru_forward, lstm_backward, lstm_forward
 from kqn_dist.ops.cpu.matmul import PANEL, matmul
 from kqn_dist.ops.cpu.planning import Work
-from kqn_dist.ops.cpu.simd import LINE, WIDTH, at, load, pointer, splat, store, total
+from kqn_dist.ops.cpu.simd import LINE, WIDTH, at, load, pointer, prefetch, splat, store, total
 
 LANES = 48
 MARGIN = 192
 """Unused rows on either side of a thread's lanes. A core's prefetcher runs that far past the last lane,
 and would take a neighbour's rows out of the neighbour's cache at every step."""
+_CACHED_TABLE = 2**17  # floats: a larger table of inputs does not stay in a core's own cache
 _GRADIENT_ROWS = 96  # tape rows per update of the recurrent gradient: they are still in cache
 
 
@@ -33,44 +35,6 @@ class Packed(NamedTuple):
     readout_bias: Floats
 
 
-@compiled()
-def aligned(count: int) -> Floats:
-    """Uninitialised floats that start on a cache line, as NumPy's do not."""
-    memory = np.empty(count + LINE, np.float32)
-    skipped = -(np.int64(memory.ctypes.data) // 4) % LINE
-    return memory[skipped : skipped + count]
-
-
-@compiled()
-def pack(matrix: Floats, transposed: bool) -> Floats:
-    """`matrix` or its transpose, laid out as `matmul` reads its right side fastest."""
-    rows, columns = matrix.shape
-    panels = aligned(matrix.size)
-    source, target = pointer(matrix), pointer(panels)
-    if transposed:
-        for first in range(0, rows, PANEL):
-            for k in range(columns):
-                for j in range(PANEL):
-                    target[first * columns + k * PANEL + j] = source[(first + j) * columns + k]
-    else:
-        for first in range(0, columns, PANEL):
-            for k in range(rows):
-                _copy(at(source, k * columns + first), at(target, first * rows + k * PANEL), PANEL)
-    return panels
-
-
-@compiled(forceinline=True)
-def _clear(target: Any, count: int) -> None:
-    for j in range(0, count, WIDTH):
-        store(target, j, splat(0.0))
-
-
-@compiled(forceinline=True)
-def _copy(source: Any, target: Any, count: int) -> None:
-    for j in range(0, count, WIDTH):
-        store(target, j, load(source, j))
-
-
 @compiled(forceinline=True)
 def _cell(n: int, gates: int, row: Any, x: Any, bias: Any, tape: Any, record: bool) -> None:
     if gates == 4 * n:
@@ -79,22 +43,28 @@ def _cell(n: int, gates: int, row: Any, x: Any, bias: Any, tape: Any, record: bo
         gru_forward(n, row, x, bias, tape, record)
 
 
-@compiled(forceinline=True)
-def _add_scaled(source: Any, scale: float, target: Any, count: int) -> None:
-    if scale:
-        for j in range(0, count, WIDTH):
-            store(target, j, load(target, j) + scale * load(source, j))
-
-
 @compiled(inline="always")
 def _input(table: Any, gates: int, rows: Codes, coefficients: Floats, response: int, scratch: Any) -> Any:
     """The address of a response's input: its one row of the table, or its rows' sum in `scratch`."""
     if not len(coefficients):
         return at(table, rows[response, 0] * gates)
-    _clear(scratch, gates)
-    for k in range(rows.shape[1]):
-        _add_scaled(at(table, rows[response, k] * gates), coefficients[response, k], scratch, gates)
+    for j in range(0, gates, 2 * WIDTH):
+        left = right = splat(0.0)
+        for k in range(rows.shape[1]):
+            row, scale = at(table, rows[response, k] * gates + j), coefficients[response, k]
+            left, right = left + scale * load(row, 0), right + scale * load(row, WIDTH)
+        store(scratch, j, left)
+        store(scratch, j + WIDTH, right)
     return scratch
+
+
+@compiled(inline="always")
+def _prefetch_input(table: Any, gates: int, rows: Codes, response: int, coming: int) -> None:
+    """Start reading the table rows that response `coming` has and `response` has not."""
+    for k in range(rows.shape[1]):
+        if rows[coming, k] != rows[response, k]:
+            for j in range(0, gates, LINE):
+                prefetch(table, rows[coming, k] * gates + j)
 
 
 @compiled(inline="always")
@@ -160,19 +130,19 @@ def forward(
     rows, scratch = pointer(lanes[thread, MARGIN]), pointer(lanes[thread, MARGIN + LANES])
     inputs, bias = pointer(weights.inputs), pointer(weights.candidate_bias)
     students, offsets = work.students, work.offsets
-    taped = work.tape_starts[thread]
+    taped, uncached = work.tape_starts[thread], weights.inputs.size > _CACHED_TABLE
     for first in range(work.bounds[thread], work.bounds[thread + 1], LANES):
         active = min(LANES, work.bounds[thread + 1] - first)
         for lane in range(active):
             start = at(pointer(state), students[first + lane] * width)
-            _copy(start, at(rows, lane * stride + 4 * n), width)
+            copy(start, at(rows, lane * stride + 4 * n), width)
         step = 0
         while active:
             for lane in range(active - 1, -1, -1):
                 student, h = students[first + lane], at(rows, lane * stride + 4 * n)
                 _read(weights, work, offsets[student] + student + step, h, values)
                 if step == work.steps[student]:
-                    _copy(h, at(pointer(state), student * width), width)
+                    copy(h, at(pointer(state), student * width), width)
                     active -= 1
             # With no depth, the product is just zeros.
             panels, shape = pointer(weights.panels), (active, n if step or not work.from_zero else 0, gates)
@@ -180,6 +150,8 @@ def forward(
             for lane in range(active):
                 response = offsets[students[first + lane]] + step
                 x = _input(inputs, gates, work.input_rows, work.coefficients, response, scratch)
+                if uncached and response + 1 < len(work.input_rows):
+                    _prefetch_input(inputs, gates, work.input_rows, response, response + 1)
                 saved = at(pointer(tape), (taped + lane) * stride if record else 0)
                 _cell(n, gates, at(rows, lane * stride), x, bias, saved, record)
             taped += active
@@ -207,12 +179,12 @@ def backward(
     n, gates = weights.readout.shape[1], weights.inputs.shape[1]
     width, stride = final.shape[1], lanes.shape[2]
     d_rows, scratch = pointer(lanes[thread, MARGIN]), pointer(lanes[thread, MARGIN + LANES])
-    summed = len(work.coefficients) > 0
+    summed, uncached = len(work.coefficients) > 0, weights.inputs.size > _CACHED_TABLE
     d_inputs = pointer(out[thread])
     d_recurrent = at(d_inputs, weights.inputs.size)
     d_bias = at(d_recurrent, gates * n)
     d_readout = (at(d_bias, n), at(d_bias, n + weights.readout.size), pointer(d_vectors))
-    _clear(d_inputs, out.shape[1])
+    clear(d_inputs, out.shape[1])
     students, offsets = work.students, work.offsets
     low, high = work.bounds[thread], work.bounds[thread + 1]
     first_product = 1 if work.from_zero else 0  # the first step that multiplied its state
@@ -227,14 +199,16 @@ def backward(
                 response = offsets[students[first + lane]] + step
                 d_x = scratch if summed else at(d_inputs, work.input_rows[response, 0] * gates)
                 if summed:
-                    _clear(scratch, gates)
+                    clear(scratch, gates)
+                if uncached and step:
+                    _prefetch_input(d_inputs, gates, work.input_rows, response, response - 1)
                 if gates == 4 * n:
                     lstm_backward(n, row, d_row, d_x)
                 else:
                     gru_backward(n, row, d_row, d_x, d_bias)
                 for k in range(work.coefficients.shape[1] if summed else 0):
                     d_input = at(d_inputs, work.input_rows[response, k] * gates)
-                    _add_scaled(scratch, work.coefficients[response, k], d_input, gates)
+                    add_scaled(scratch, work.coefficients[response, k], d_input, gates)
             if step >= first_product:
                 panels, shape = pointer(weights.panels), (active, gates, n)
                 earlier = active * stride  # the step before, which has long left the cache
@@ -252,23 +226,13 @@ def backward(
                     if step != work.steps[student]:
                         break
                     h = at(pointer(final), student * width)
-                    _copy(at(pointer(d_state), student * width), d_row, width)
+                    copy(at(pointer(d_state), student * width), d_row, width)
                     active += 1
                 index = offsets[student] + student + step
                 _read_backward(weights, work, index, h, d_values, d_row, d_readout)
         for lane in range(count):
             start = at(pointer(d_state), students[first + lane] * width)
-            _copy(at(d_rows, lane * stride), start, width)
-
-
-@compiled(_nrt=False)
-def _add_up(thread: int, out: Floats) -> None:
-    """Add one thread's share of each later row to the first."""
-    lines, first = out.shape[1] // LINE, pointer(out)
-    for other in range(1, len(out)):
-        row = pointer(out[other])
-        for j in range(thread * lines // len(out) * LINE, (thread + 1) * lines // len(out) * LINE, WIDTH):
-            store(first, j, load(first, j) + load(row, j))
+            copy(at(d_rows, lane * stride), start, width)
 
 
 @compiled(parallel=True)
@@ -294,7 +258,7 @@ def backward_threads(
     for thread in prange(len(lanes)):
         backward(np.int64(thread), weights, work, final, d_state, d_values, d_vectors, tape, lanes, out)  # type: ignore[arg-type]
     for thread in prange(len(lanes)):
-        _add_up(np.int64(thread), out)  # type: ignore[arg-type]
+        add_up(np.int64(thread), out)  # type: ignore[arg-type]
 
 
 @compiled()

@@ -1,4 +1,4 @@
-"""The matrix product inside the fused recurrence.
+"""The matrix product inside the kernels.
 
 A time step multiplies a few rows by a matrix that stays the same for the whole batch. BLAS repacks
 that matrix on every call, which costs more than the product. Here it is packed once, into panels of
@@ -12,21 +12,41 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from kqn_dist.core.batch import Floats
 from kqn_dist.core.jit import compiled, intrinsic
-from kqn_dist.ops.cpu.simd import FLOAT, LINE, WIDTH, at, broadcast, prefetch, vector_address
+from kqn_dist.ops.cpu.buffers import aligned, copy
+from kqn_dist.ops.cpu.simd import FLOAT, LINE, WIDTH, at, broadcast, pointer, prefetch, vector_address
 
 PANEL = 32
 TILE_ROWS = 8 if WIDTH == 16 else 3
 _INDEX = ir.IntType(64)
 
 
-def tile(rows: int, width: int = WIDTH) -> Any:
-    """A numba function for `c[:rows, :PANEL] (+)= a[:rows, :depth] @ b[:depth, :PANEL]`."""
+@compiled()
+def pack(matrix: Floats, transposed: bool) -> Floats:
+    """`matrix` or its transpose, laid out as `matmul` reads its right side fastest."""
+    rows, columns = matrix.shape
+    panels = aligned(matrix.size)
+    source, target = pointer(matrix), pointer(panels)
+    if transposed:
+        for first in range(0, rows, PANEL):
+            for k in range(columns):
+                for j in range(PANEL):
+                    target[first * columns + k * PANEL + j] = source[(first + j) * columns + k]
+    else:
+        for first in range(0, columns, PANEL):
+            for k in range(rows):
+                copy(at(source, k * columns + first), at(target, first * rows + k * PANEL), PANEL)
+    return panels
+
+
+def tile(rows: int, width: int = WIDTH, panels: int = 1) -> Any:
+    """A numba function for `c[:rows] (+)= a[:rows, :depth] @ b[:depth]`, over some panels of columns."""
     vector = ir.VectorType(FLOAT, width)
-    columns = range(0, PANEL, width)
+    columns = range(0, panels * PANEL, width)
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        a, a_row, a_step, b, b_step, c, c_row, depth, accumulate = args
+        a, a_row, a_step, b, b_panel, b_step, c, c_row, depth, accumulate = args
 
         def address(base: Any, row: Any, stride: Any, column: int) -> Any:
             index = builder.add(builder.mul(row, stride), _INDEX(column))
@@ -46,7 +66,8 @@ def tile(rows: int, width: int = WIDTH) -> Any:
                 for i in range(rows)
             ]
             for j in columns:
-                right = builder.load(address(b, loop.index, b_step, j), align=4)
+                panel = builder.gep(b, [builder.mul(_INDEX(j // PANEL), b_panel)])
+                right = builder.load(address(panel, loop.index, b_step, j % PANEL), align=4)
                 for i in range(rows):
                     product = builder.fmul(left[i], right, flags=("contract",))
                     added = builder.fadd(builder.load(sums[i, j]), product, flags=("contract",))
@@ -56,15 +77,17 @@ def tile(rows: int, width: int = WIDTH) -> Any:
 
     @intrinsic
     def multiply(  # type: ignore[no-untyped-def]
-        _typing, a, a_row, a_step, b, b_step, c, c_row, depth, accumulate
+        _typing, a, a_row, a_step, b, b_panel, b_step, c, c_row, depth, accumulate
     ):
         n = types.int64
-        return types.void(a, n, n, b, n, c, n, n, types.boolean), generate
+        return types.void(a, n, n, b, n, n, c, n, n, types.boolean), generate
 
     return multiply
 
 
 _full, _four, _three, _two, _one = (tile(rows) for rows in (TILE_ROWS, 4, 3, 2, 1))
+_three_wide, _two_wide, _one_wide = (tile(rows, panels=2) for rows in (3, 2, 1))
+_WIDE_ROWS = 3 if WIDTH == 16 else 1  # the most rows for which the sums of two panels fit the registers
 
 
 @compiled()
@@ -90,7 +113,20 @@ def matmul(
     """
     rows, depth, columns = shape
     lines_a_tile = lookback // LINE // (columns // PANEL * (rows // TILE_ROWS + 1)) + 1
-    for panel in range(columns // PANEL):
+    # With few rows, a panel's sums wait on each other, and a second panel comes almost free.
+    paired = columns // (2 * PANEL) * 2 if 0 < rows <= _WIDE_ROWS else 0
+    for panel in range(0, paired, 2):
+        while lookback > 0:
+            prefetch(a, -lookback)
+            lookback -= LINE
+        right, out = at(b, panel * b_panel), at(c, panel * PANEL)
+        if rows == 1:
+            _one_wide(a, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
+        elif rows == 2:
+            _two_wide(a, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
+        else:
+            _three_wide(a, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
+    for panel in range(paired, columns // PANEL):
         right = at(b, panel * b_panel)
         row = 0
         while row < rows:
@@ -101,17 +137,17 @@ def matmul(
             remaining = rows - row
             # No tile leaves one row behind: its few sums wait on each other, so it costs as much as two.
             if remaining >= TILE_ROWS and remaining != TILE_ROWS + 1:
-                _full(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
+                _full(left, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
                 row += TILE_ROWS
             elif TILE_ROWS > 4 and remaining >= 4 and remaining != 5:
-                _four(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
+                _four(left, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
                 row += 4
             elif TILE_ROWS > 4 and remaining >= 3:
-                _three(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
+                _three(left, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
                 row += 3
             elif remaining >= 2:
-                _two(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
+                _two(left, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
                 row += 2
             else:
-                _one(left, a_row, a_step, right, b_step, out, c_row, depth, accumulate)
+                _one(left, a_row, a_step, right, b_panel, b_step, out, c_row, depth, accumulate)
                 row += 1

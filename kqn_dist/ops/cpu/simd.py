@@ -157,6 +157,16 @@ def clamp(_typing: Any, value: Any, limit: Any) -> Any:
     return _vector(_vector, limit), generate
 
 
+@intrinsic
+def where_positive(_typing: Any, test: Any, value: Any) -> Any:
+    """`value` where `test` is above zero or NaN, and zero elsewhere."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_unordered(">", args[0], _VECTOR(None)), args[1], _VECTOR(None))
+
+    return _vector(_vector, _vector), generate
+
+
 def _define(operation: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_typing: Any, left: Any, right: Any) -> Any:
