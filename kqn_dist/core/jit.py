@@ -19,6 +19,7 @@ _BUILT_ON = {
     "kqn_dist.model": _MODEL,
     "kqn_dist.scoring": [*_MODEL, "model/context", "model/mastery", "core/hashing"],
     "kqn_dist.training.difficulty": ["ops/cpu/simd"],
+    "kqn_dist.data": ["core/hashing", "data/intrinsics"],
     "kqn_dist": ["core/hashing"],
 }
 

@@ -10,11 +10,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Ints
+from kqn_dist.core.batch import Flags
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.jit import compiled
+from kqn_dist.data.arrays import Places
 from kqn_dist.data.reading.choices import Reading
-from kqn_dist.data.sorting import Flags, changes, in_order, moments, sort_by, time_columns
+from kqn_dist.data.sorting import changes, in_order, moments, sort_order, time_columns
 
 BY_ID = "attempt id"
 BY_CELL = "skills in one cell"
@@ -77,7 +78,7 @@ def _attempts(rows: pl.DataFrame) -> Arranged:
     joined = {cause: int(np.count_nonzero(flags)) for cause, flags in counts.items() if flags.any()}
     if not joined and keep.all():
         return Arranged(_with(rows, "start", np.ones(len(rows), np.bool_)), none, none, {})
-    places = sort_by(leaders, sort_by(rows["skill"].to_numpy().astype(np.int64), index[keep]))
+    places = index[keep][sort_order(leaders[keep], rows["skill"].to_numpy()[keep])]
     shared_columns = [name for name in ("order", "nanos", "counter", "bundle") if name in rows]
     of_leader = [rows[name].gather(leaders[places]) for name in shared_columns]
     rows = rows[places].with_columns(*of_leader, start=changes(leaders[places]))
@@ -95,7 +96,7 @@ def _by_id(rows: pl.DataFrame) -> pl.DataFrame:
         return shared
     shared = shared.with_columns(leader=pl.col("index").min().over("student", "attempt"))
     leaders, skills = (shared[name].to_numpy().astype(np.int64) for name in ("leader", "skill"))
-    places = sort_by(leaders, sort_by(skills, np.arange(len(shared))))
+    places = sort_order(leaders, skills)
     shared, follows = shared[places], ~changes(leaders[places])
     repeated, correct = ~changes(leaders[places], skills[places]), shared["correct"].to_numpy()
     regraded = repeated & changes(correct)
@@ -152,7 +153,7 @@ def _blocks(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
     return _with(rows, "block", block & start)
 
 
-def _gathered(opens: Flags, labels: NDArray[np.uint64]) -> Ints | None:
+def _gathered(opens: Flags, labels: NDArray[np.uint64]) -> Places | None:
     """The order that brings together a moment's rows of one label, or None if they are together."""
     moment = np.cumsum(opens) - 1
     stretches = np.flatnonzero(opens | changes(labels))
@@ -163,9 +164,7 @@ def _gathered(opens: Flags, labels: NDArray[np.uint64]) -> Ints | None:
         return None
     leaders = np.arange(len(labels))
     leaders[crowded] = firsts
-    return sort_by(
-        np.repeat(leaders[stretches], np.diff(stretches, append=len(labels))), np.arange(len(labels))
-    )
+    return sort_order(np.repeat(leaders[stretches], np.diff(stretches, append=len(labels))))
 
 
 @compiled()

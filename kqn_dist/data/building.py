@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kqn_dist.data import blocks, counting
+from kqn_dist.data import arrays, blocks, counting
 from kqn_dist.data.counting import Tally
 from kqn_dist.data.dataset import Skills
 from kqn_dist.data.limits import check_history
@@ -19,10 +19,12 @@ from kqn_dist.data.profile import InputProfile
 from kqn_dist.data.reading import cells, lookups, units
 from kqn_dist.data.reading.cleaning import Drop, add_drops
 from kqn_dist.data.shards import Shard
-from kqn_dist.data.sorting import Trend, moments, sort_by
+from kqn_dist.data.sorting import Trend, moments, sort_order, take
 from kqn_dist.data.summary import Summary
 
 _REGRADED_SHARE = 0.2  # more "regrades" than this within one file are separate answers under one id
+_INTEGERS = dict.fromkeys(("source", "skill", "nanos", "second_nanos"), pa.int32())
+_INTEGERS |= dict.fromkeys(("order", "second_order", "counter"), pa.int64())
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ def build_shard(profile: InputProfile, tables: Sequence[Any]) -> tuple[Shard, Bu
     """The shard of some students, from their cleaned rows in each chunk of the input."""
     reading = profile.reading
     rows, students = _numbered(profile, tables)
+    del tables  # frees those that were read for this shard
     rows, timeless = _with_order(profile, rows)
     trend = Trend.of(rows, profile.may_restart) if reading.is_ordered else Trend()
     if reading.newest_first:  # by line and not by row, so that the skills of a cell stay behind its first
-        places = sort_by(-rows["line"].to_numpy().astype(np.int64), np.arange(len(rows)))
-        rows = rows[sort_by(rows["source"].to_numpy().astype(np.int64), places)]
+        rows = take(rows, sort_order(rows["source"].to_numpy(), -rows["line"].to_numpy().astype(np.int64)))
     arranged = blocks.arrange(rows, reading)
 
     # Only with ties, or attempts of several rows, does the direction of a file change the result.
@@ -98,34 +100,36 @@ def describe(profile: InputProfile, built: Sequence[Built], labels: Sequence[str
 
 def _numbered(profile: InputProfile, tables: Sequence[Any]) -> tuple[pl.DataFrame, Any]:
     """The rows with codes for `student` and `skill`, and the students, whose order is that of their hash."""
-    if not profile.findings.rows:
-        tables, skills = [_no_rows(profile)], np.empty(0, np.int32)
-    else:
-        skills = np.concatenate(
-            [
-                codes.take(table["skill"].to_numpy())
-                for codes, table in zip(profile.recodings, tables, strict=True)
-            ]
-        )
-    table = pa.concat_tables(tables, promote_options="default")
-    codes, ids = cells.numbered(table["student"].combine_chunks())
+    tables = tables if profile.findings.rows else [_no_rows(profile)]
+    table = pa.concat_tables(tables, promote_options="permissive")
+    columns = {name: _widened(name, arrays.whole(table[name])) for name in table.column_names}
+    skills, first = np.empty(len(table), np.int32), 0
+    chunk_codes = columns.pop("skill").to_numpy()
+    for recoding, size in zip(profile.recodings, map(len, tables), strict=False):
+        arrays.lookup(recoding, chunk_codes[first : first + size], skills[first : first + size])
+        first += size
+    codes, ids = arrays.encode(columns.pop("student"))
     exact = profile.reading.v1_ids
     if not exact and not cells.is_plain(ids):
         codes, ids = _one_spelling(codes, ids)
     students = pa.table({"student_id": ids, "hash": cells.student_hash(ids, exact)})
     order = pc.sort_indices(students, [("hash", "ascending"), ("student_id", "ascending")]).to_numpy()
     rank = np.argsort(order).astype(np.int32)
-    rows = pl.DataFrame(table.drop_columns(["student", "skill"]))
-    return rows.hstack([pl.Series("student", rank.take(codes)), pl.Series("skill", skills)]), students.take(
-        order
-    )
+    numbers = [pl.Series("student", arrays.lookup(rank, codes)), pl.Series("skill", skills)]
+    return pl.DataFrame(pa.table(columns)).hstack(numbers), students.take(order)
+
+
+def _widened(name: str, column: Any) -> Any:
+    """A column with the type that it had before it was spilled."""
+    kind = _INTEGERS.get(name, column.type)
+    return column if column.type == kind else column.cast(kind)
 
 
 def _one_spelling(codes: NDArray[np.int32], ids: Any) -> tuple[NDArray[np.int32], Any]:
     spellings = ids.to_pylist()
     plainest = cells.plainest_spellings(spellings)
     merged = pa.array([plainest[cells.as_seen(spelling)] for spelling in spellings]).dictionary_encode()
-    return merged.indices.to_numpy().take(codes), merged.dictionary
+    return arrays.lookup(merged.indices.to_numpy(), codes), merged.dictionary
 
 
 def _no_rows(profile: InputProfile) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kqn_dist.core.batch import Histories, Ints
+from kqn_dist.data import arrays
 from kqn_dist.data.inflation import Pairs, inflation_notice
 from kqn_dist.data.reading.choices import Reading
 from kqn_dist.data.shards import Shard, joint_fingerprint
@@ -36,7 +37,7 @@ class Tally:
             attempts,
             blocks,
             _shared_rows(histories) if blocks < attempts else 0,
-            np.bincount(histories["skill"], minlength=len(skill_hashes)),
+            arrays.count(histories["skill"], len(skill_hashes)),
             Counter(shard.lengths.tolist()),
             shard.fingerprint(skill_hashes),
             Pairs.of(histories, len(skill_hashes), reading),

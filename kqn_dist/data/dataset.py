@@ -41,12 +41,14 @@ def read_checked(folder: Location, checksums: dict[str, str], name: str) -> Any:
 
 
 def write_shard(shard: Shard, index: int, root: Location, folder: str) -> dict[str, str]:
-    """Store a shard under `root / folder`. Gives its files' checksums, by name below `root`."""
-    checksums = {}
-    for name, content in shard.files(index).items():
+    return write_files(shard.files(index), root, folder)
+
+
+def write_files(files: dict[str, Any], root: Location, folder: str) -> dict[str, str]:
+    """Store files under `root / folder`. Gives their checksums, by name below `root`."""
+    for name, content in files.items():
         (root / folder / name).write(content)
-        checksums[f"{folder}/{name}"] = checksum(content)
-    return checksums
+    return {f"{folder}/{name}": checksum(content) for name, content in files.items()}
 
 
 def _read_shard(folder: Location, checksums: dict[str, str], index: int, columns: list[str] | None) -> Shard:

@@ -74,10 +74,10 @@ def _count(
     for student in range(len(offsets) - 1):
         for row in range(offsets[student] + 1, offsets[student + 1]):
             before, token = tokens[row - 1], tokens[row]
-            if block[row] and before >> 1 != token >> 1:
-                key = (before >> 1) * skills + (token >> 1)
-                slot = key if slots == skills * skills else (key * 2654435761 >> 7) % slots
-                if keys[slot] < 0 or keys[slot] == key:
-                    keys[slot] = key
-                    answers[slot, 2 * (before & 1) + (token & 1)] += 1
+            key = (before >> 1) * skills + (token >> 1)
+            slot = np.uint64(key if slots == skills * skills else (key * 2654435761 >> 7) % slots)
+            # Arithmetic and not a branch, since the processor cannot guess where the skill changes.
+            counted = block[row] & (before >> 1 != token >> 1) & ((keys[slot] < 0) | (keys[slot] == key))
+            keys[slot] += counted * (key - keys[slot])
+            answers[slot, np.uint64(2 * (before & 1) + (token & 1))] += counted
     return keys, answers

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from kqn_dist.core.errors import InputError
 from kqn_dist.data.building import Built, build_shard, describe
-from kqn_dist.data.dataset import DATASET, SKILLS_FILE, Dataset, checksum, write_shard
+from kqn_dist.data.dataset import DATASET, SKILLS_FILE, Dataset, checksum, write_files
 from kqn_dist.data.profile import InputProfile
 from kqn_dist.data.reading import reader
 from kqn_dist.data.reading.cleaning import clean
@@ -23,13 +23,14 @@ from kqn_dist.data.reading.options import ReadOptions
 from kqn_dist.data.reading.sources import Source, find_sources, in_tasks
 from kqn_dist.data.shards import buckets_of_shard, shard_count
 from kqn_dist.data.sorting import Trend
-from kqn_dist.data.spilling import read_spill, spill
+from kqn_dist.data.spilling import Spill, spill
 from kqn_dist.data.threads import Spread, in_threads
 from kqn_dist.storage.locations import Location
 from kqn_dist.storage.manifests import to_json
 from kqn_dist.storage.publishing import Transaction
 
 R = TypeVar("R")
+_Unstored = tuple[dict[str, Any], Built]  # a shard's files, by name
 
 
 def read_log(data: Any, options: ReadOptions) -> Dataset:
@@ -92,12 +93,15 @@ def write_dataset(
         scan = partial(spill, options, _items(options), scratch)
         spills = [s for part in spread(scan, in_tasks(sources)) for s in part] if spread else scan(sources)
         where = [source.location.shown for source in sources]
-        profile = InputProfile.of([spill.findings for spill in spills], options, where)
+        profile = InputProfile.of([findings for findings, _ in spills], options, where)
         count = shard_count(profile.findings.rows)
 
         def write_shards(profile: InputProfile) -> list[tuple[dict[str, str], Built]]:
-            write = partial(_write_shard, profile, [spill.file for spill in spills], draft, count)
-            return list((spread or in_threads)(write, range(count)))
+            build = partial(_shard_files, profile, [spill for _, spill in spills], count)
+            if spread:
+                return list(spread(partial(_build_and_store, build, draft), range(count)))
+            # Storing waits for the disk, so it has threads of its own.
+            return list(in_threads(partial(_store, draft), in_threads(build, range(count))))
 
         profile, results = _build_all(profile, write_shards)
         summary, skills = describe(profile, [built for _, built in results], [s.label for s in sources])
@@ -130,8 +134,16 @@ def _build_all(
     return revised, results if same else build(revised)
 
 
-def _write_shard(
-    profile: InputProfile, spills: list[Location], draft: Location, count: int, index: int
+def _shard_files(profile: InputProfile, spills: list[Spill], count: int, index: int) -> _Unstored:
+    shard, built = build_shard(profile, [spill.read(buckets_of_shard(index, count)) for spill in spills])
+    return shard.files(index), built
+
+
+def _store(draft: Location, shard: _Unstored) -> tuple[dict[str, str], Built]:
+    return write_files(shard[0], draft, "shards"), shard[1]
+
+
+def _build_and_store(
+    build: Callable[[int], _Unstored], draft: Location, index: int
 ) -> tuple[dict[str, str], Built]:
-    shard, built = build_shard(profile, [read_spill(file, buckets_of_shard(index, count)) for file in spills])
-    return write_shard(shard, index, draft, "shards"), built
+    return _store(draft, build(index))

@@ -66,14 +66,12 @@ class Shard(Ragged):
     def fingerprint(self, skill_hashes: NDArray[np.uint64]) -> tuple[int, int]:
         """Two sums over students of a hash of their rows, items and times. Sums ignore the sharding."""
         histories, rows = self.histories, self.rows
-        further = np.zeros(len(rows), np.uint64)
-        if "item" in rows:
-            further = cells.stable_hash(rows["item"].to_arrow())
+        further = (
+            cells.stable_hash(rows["item"].to_arrow()) if "item" in rows else np.zeros(len(rows), np.uint64)
+        )
         for name, factor in (("order", 0x9E3779B97F4A7C15), ("nanos", 0xBF58476D1CE4E5B9)):
             if name in rows:
-                further += rows[name].to_numpy().astype(np.int64, copy=False).view(np.uint64) * np.uint64(
-                    factor
-                )
+                further += np.multiply(rows[name].to_numpy(), factor, dtype=np.uint64, casting="unsafe")
         hashes = self.students["hash"].to_numpy().copy()
         _absorb(
             hashes,
@@ -90,12 +88,13 @@ class Shard(Ragged):
         """The content of this shard's two Parquet files, by name."""
         rows = self.rows.to_arrow()
         required = [field.with_nullable(bool(rows[field.name].null_count)) for field in rows.schema]
-        stepped = {"skill", "order", "counter", "line"} & set(rows.column_names)
+        numbers = [field.name for field in rows.schema if pa.types.is_integer(field.type)]
         responses = parquet_bytes(
             rows.cast(pa.schema(required)),
-            compression={name: "none" if name in stepped else "lz4" for name in rows.column_names},
+            compression="lz4",
             use_dictionary=["item", "bundle"],
-            column_encoding=dict.fromkeys(stepped, "DELTA_BINARY_PACKED"),
+            column_encoding=dict.fromkeys(numbers, "BYTE_STREAM_SPLIT"),
+            write_batch_size=2**14,
             write_statistics=False,
         )
         students = parquet_bytes(self.students.to_arrow(), compression="lz4", use_dictionary=False)

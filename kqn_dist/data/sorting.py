@@ -11,11 +11,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Ints
+from kqn_dist.core.batch import Flags, Ints
 from kqn_dist.core.jit import compiled
+from kqn_dist.data.arrays import Places, lookup, read_only
 
-Flags = NDArray[np.bool_]
 T = TypeVar("T", bound=np.generic)
+
+_NONE = read_only(np.empty(0, np.int32))
 
 
 def time_columns(rows: pl.DataFrame) -> list[str]:
@@ -36,13 +38,64 @@ def moments(rows: pl.DataFrame) -> Flags:
     return changes(*(rows[name].to_numpy() for name in ("student", *time_columns(rows))))
 
 
+def sort_order(*keys: NDArray[np.integer]) -> Places:
+    """The order that sorts rows by the first key, then by the second, and so on. Ties keep their order.
+
+    NumPy sorts plain 64-bit numbers with SIMD, several times as fast as it does anything else. So each row
+    becomes one number, with the keys in its high bits and its place in the low ones. Keys that are too wide
+    for that take several rounds, from their last bits to their first.
+    """
+    size, places = len(keys[0]), None
+    if not size:
+        return np.empty(0, np.uint32)
+    packed, digits = np.arange(size, dtype=np.uint64), np.empty(size, np.uint64)
+    used = place_bits = (size - 1).bit_length()
+
+    def sorted_places() -> Places:
+        if not (packed[1:] > packed[:-1]).all():
+            packed.sort()
+        order = packed.astype(np.uint32)
+        order &= (1 << place_bits) - 1
+        return order if places is None else lookup(places, order)
+
+    for key in reversed(keys):
+        low, done = key.min(), 0
+        width = (int(key.max()) - int(low)).bit_length()
+        while done < width:
+            if used == 64:
+                places, used = sorted_places(), place_bits
+                packed = np.arange(size, dtype=np.uint64)
+            values = key if places is None else lookup(key, places)
+            np.subtract(values, low, out=digits.view(np.int64), dtype=np.int64)
+            if done:
+                digits >>= done
+            digits <<= used  # which drops the bits that must wait for the next round
+            packed |= digits
+            taken = min(width - done, 64 - used)
+            used, done = used + taken, done + taken
+    return sorted_places()
+
+
+def take(rows: pl.DataFrame, places: Places) -> pl.DataFrame:
+    """`rows[places]`, in half the time where most columns are integers."""
+    indices = pl.Series(places)
+    return pl.DataFrame(
+        [
+            pl.Series(column.name, lookup(column.to_numpy(), places))
+            if column.dtype.is_integer() and not column.has_nulls()
+            else column.gather(indices)
+            for column in rows
+        ]
+    )
+
+
 def in_order(rows: pl.DataFrame) -> pl.DataFrame:
     """By student, then time, then counter. Ties keep their order."""
-    students, places = _column(rows, "student", np.int32), np.arange(len(rows))
-    if "order" in rows and _steps(students, *_times(rows), np.empty(0, np.int32))[1]:
-        for name in reversed(time_columns(rows)):
-            places = sort_by(_column(rows, name, np.int64), places)
-    rows = rows[_by_student(students, places)]
+    students = _column(rows, "student", np.int32)
+    if "order" in rows and _steps(students, *_times(rows), _NONE)[1]:
+        rows = take(rows, sort_order(students, *_times(rows)[: len(time_columns(rows))]))
+    else:
+        rows = take(rows, _by_student(students))
     return _ties_by_counter(rows) if "counter" in rows else rows
 
 
@@ -53,7 +106,7 @@ def _ties_by_counter(rows: pl.DataFrame) -> pl.DataFrame:
         return rows
     ties = np.cumsum(opens) - 1
     restarts, _ = _restarts(np.flatnonzero(opens), counter, _items(rows), _column(rows, "skill", np.int32))
-    return rows[sort_by(ties, sort_by(np.where(restarts[ties] > 0, 0, counter), np.arange(len(rows))))]
+    return take(rows, sort_order(ties, np.where(restarts[ties] > 0, 0, counter)))
 
 
 @dataclass(frozen=True)
@@ -73,9 +126,9 @@ class Trend:
         """Of rows in file order, with their `source`."""
         students = _column(rows, "student", np.int32)
         rises, falls = _steps(students, *_times(rows), _column(rows, "source", np.int32))
-        if not may_restart or not _steps(students, *_times(rows), np.empty(0, np.int32))[1]:
+        if not may_restart or not _steps(students, *_times(rows), _NONE)[1]:
             return cls(rises, falls)
-        rows = rows[_by_student(students, np.arange(len(rows)))]
+        rows = take(rows, _by_student(students))
         restarts, turns = _restarts(
             np.flatnonzero(changes(rows["student"].to_numpy())),
             _column(rows, "order", np.int64),
@@ -95,15 +148,12 @@ class Trend:
 
 
 def _column(rows: pl.DataFrame, name: str, kind: type[T]) -> NDArray[T]:
-    """Read-only, so that numba compiles for one type whoever owns the memory."""
-    column = rows[name]
-    values = (column.fill_null(0) if column.has_nulls() else column).to_numpy().astype(kind, copy=False)
-    values.flags.writeable = False
-    return values
+    column = rows[name].fill_null(0) if rows[name].has_nulls() else rows[name]
+    return read_only(column.to_numpy().astype(kind, copy=False))
 
 
 def _times(rows: pl.DataFrame) -> tuple[Ints, NDArray[np.int32]]:
-    nanos = _column(rows, "nanos", np.int32) if "nanos" in rows else np.frombuffer(b"", np.int32)
+    nanos = _column(rows, "nanos", np.int32) if "nanos" in rows else _NONE
     return _column(rows, "order", np.int64), nanos
 
 
@@ -151,35 +201,11 @@ def _restarts(
 
 
 @compiled()
-def _by_student(students: NDArray[np.int32], places: Ints) -> NDArray[np.uint32]:
-    """`places`, stably sorted by student: a counting sort."""
+def _by_student(students: NDArray[np.int32]) -> Places:
+    """The same as `sort_order(students)`, by counting."""
     counts = np.bincount(students)
-    free, result = np.cumsum(counts) - counts, np.empty(len(places), np.uint32)
-    for place in places:
-        result[free[students[place]]] = place
-        free[students[place]] += 1
+    free, result = np.cumsum(counts) - counts, np.empty(len(students), np.uint32)
+    for place, student in enumerate(students):
+        result[free[student]] = place
+        free[student] += 1
     return result
-
-
-@compiled()
-def sort_by(keys: Ints, places: Ints) -> Ints:
-    """`places`, stably sorted by their `keys`. A radix sort, which keys of a narrow range suit."""
-    if len(places) == 0:
-        return places
-    values = (keys[places] - keys.min()).view(np.uint64)
-    if np.all(values[1:] >= values[:-1]):
-        return places
-    spare_values, spare_places = np.empty_like(values), np.empty_like(places)
-    remaining, digit = values.max(), np.uint64(10)
-    while remaining:
-        starts = np.zeros(1025, np.int64)
-        for value in values:
-            starts[np.int64(value & np.uint64(1023)) + 1] += 1
-        starts = np.cumsum(starts)
-        for i, value in enumerate(values):
-            bucket = value & np.uint64(1023)
-            spare_values[starts[bucket]], spare_places[starts[bucket]] = value >> digit, places[i]
-            starts[bucket] += 1
-        values, spare_values, places, spare_places = spare_values, values, spare_places, places
-        remaining >>= digit
-    return places

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Protocol, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 A = TypeVar("A")
@@ -27,6 +28,7 @@ def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     if len(firsts) < 2:  # a small log takes little longer than starting a thread
         yield from map(function, firsts)
         return
+    _keep_freed_memory()
     threads = min(pa.cpu_count(), _MAX_THREADS)  # in a Ray task, the CPUs that it was given
     pending: deque[Future[B]] = deque()
     with ThreadPoolExecutor(threads) as pool:
@@ -37,3 +39,11 @@ def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def _keep_freed_memory() -> None:
+    """Let each item reuse the memory of the one before, and not wait for the kernel to clear new pages.
+
+    glibc hands back what is freed, until it has seen a large block go: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    np.empty(31 * 2**20, np.uint8)

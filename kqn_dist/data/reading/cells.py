@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.hashing import mix
 from kqn_dist.core.jit import compiled
+from kqn_dist.data.arrays import Bytes, Places, encode, lookup, text_buffers, whole
 
 LIST_SEPARATOR = "\x1f"
 """Joins the entries of a list cell in Parquet or JSON, so that it splits like a text cell."""
@@ -29,13 +30,6 @@ _WORDS = dict.fromkeys(["true", "correct", "yes", "right", "t", "y"], RIGHT) | d
 
 def is_list(column: Any) -> bool:
     return hasattr(column.type, "value_field")
-
-
-def whole(column: Any) -> Any:
-    """A column as one array, without a copy if it is one."""
-    if not isinstance(column, pa.ChunkedArray):
-        return column
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def text(column: Any) -> Any:
@@ -58,7 +52,8 @@ def text(column: Any) -> Any:
         written = pl.when(integer == values).then(integer.cast(pl.String)).otherwise(values.cast(pl.String))
         column = pl.select(written).to_series().to_arrow()
     try:
-        column = column.cast(pa.string())
+        is_ascii = pa.types.is_binary(column.type) and is_plain(column)  # quicker to see than UTF-8
+        column = column.view(pa.string()) if is_ascii else column.cast(pa.string())
     except pa.ArrowNotImplementedError:
         raise InputError(f"A column of type {column.type} cannot be read as ids or answers.") from None
     except pa.ArrowInvalid:
@@ -67,7 +62,7 @@ def text(column: Any) -> Any:
         raise
     if column.null_count:
         column = column.fill_null("")
-    padded, short_word = _inspect(*_buffers(column))
+    padded, short_word = _inspect(*text_buffers(column))
     if padded:
         column = pc.utf8_trim_whitespace(column)
     if may_be_marked and (padded or short_word):
@@ -78,34 +73,13 @@ def text(column: Any) -> Any:
 def distinct(column: Any) -> tuple[NDArray[np.int32], Any]:
     """A column as codes into its values, which are `text` and may repeat once trimmed."""
     column = whole(column)
-    if pa.types.is_binary(column.type) and len(column):
-        offsets, data = _buffers(column)
-        characters = data[offsets[0] : offsets[-1]]
-        if (
-            len(characters) == len(column)
-            and characters.max() < 128
-            and not (column.null_count or is_blank(column).any())
-        ):
-            return characters.astype(np.int32), text(pa.array(map(chr, range(128))))  # such as 0 and 1
-    if (
-        pa.types.is_nested(column.type)
-        or pa.types.is_dictionary(column.type)
-        or pa.types.is_null(column.type)
-    ):
+    if pa.types.is_primitive(column.type) and not pa.types.is_null(column.type):
+        encoded = column.dictionary_encode(null_encoding="encode")
+        return encoded.indices.to_numpy(), text(encoded.dictionary)
+    if column.type not in (pa.binary(), pa.string()):
         column = text(column)
-    encoded = column.dictionary_encode(null_encoding="encode")
-    return encoded.indices.to_numpy(), text(encoded.dictionary)
-
-
-def numbered(texts: Any) -> tuple[NDArray[np.int32], Any]:
-    """`text` as codes into its distinct values. Where values come in runs, each run is looked up once."""
-    head = texts[:1000]
-    if pc.sum(pc.equal(head[1:], head[:-1]), min_count=0).as_py() <= len(head) / 2:
-        encoded = texts.dictionary_encode()
-        return encoded.indices.to_numpy(), encoded.dictionary
-    firsts = np.append(0, np.flatnonzero(pc.not_equal(texts[1:], texts[:-1])) + 1)
-    encoded = texts.take(firsts).dictionary_encode()
-    return np.repeat(encoded.indices.to_numpy(), np.diff(firsts, append=len(texts))), encoded.dictionary
+    codes, values = encode(column.fill_null("") if column.null_count else column)
+    return codes, text(values)
 
 
 def answers(values: Any, threshold: float | None) -> NDArray[np.int8]:
@@ -129,7 +103,7 @@ def answers(values: Any, threshold: float | None) -> NDArray[np.int8]:
 
 
 def is_blank(texts: Any) -> NDArray[np.bool_]:
-    offsets, _ = _buffers(texts)
+    offsets, _ = text_buffers(texts)
     return np.asarray(offsets[1:] == offsets[:-1])
 
 
@@ -146,7 +120,7 @@ def plainest_spellings(names: Iterable[str]) -> dict[str, str]:
 
 def is_plain(texts: Any) -> bool:
     """Whether `texts` are all ASCII."""
-    offsets, data = _buffers(texts)
+    offsets, data = text_buffers(texts)
     return bool(data[offsets[0] : offsets[-1]].max(initial=0) < 128)
 
 
@@ -155,33 +129,22 @@ def student_hash(ids: Any, exact: bool = False) -> NDArray[np.uint64]:
     ids = ids.cast(pa.string())
     if exact or is_plain(ids):
         return stable_hash(ids)
-    codes, spellings = numbered(ids)
-    return stable_hash(pa.array(map(as_seen, spellings.to_pylist()), pa.string())).take(codes)
+    codes, spellings = encode(ids)
+    return lookup(stable_hash(pa.array(map(as_seen, spellings.to_pylist()), pa.string())), codes)
 
 
 def stable_hash(texts: Any) -> NDArray[np.uint64]:
     """FNV-1a of the UTF-8 bytes, mixed. Shards, splits and fingerprints rest on it: never change it."""
-    return _hash(*_buffers(texts.cast(pa.string())))
-
-
-def _buffers(texts: Any) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-    _, offsets, data = texts.buffers()
-    arrays = (
-        np.frombuffer(offsets or bytes(4), np.int32)[texts.offset : texts.offset + len(texts) + 1],
-        np.frombuffer(data or b"", np.uint8),
-    )
-    for array in arrays:
-        array.flags.writeable = False  # one type for numba, whoever owns the memory
-    return arrays
+    return _hash(*text_buffers(texts.cast(pa.string())))
 
 
 @compiled()
-def _inspect(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> tuple[bool, bool]:
+def _inspect(offsets: Places, data: Bytes) -> tuple[bool, bool]:
     """Whether some text may need trimming, and whether some may be a `MISSING` marker."""
     short_word = False
     for row in range(len(offsets) - 1):
         low, high = offsets[row], offsets[row + 1]
-        if low < high and not (32 < data[low] < 128 and 32 < data[high - 1] < 128):
+        if low < high and not (32 < data[low] < 128 and 32 < data[np.uint64(high - 1)] < 128):
             return True, True
         if 2 <= high - low <= 4:  # each marker has an N among its first two characters
             short_word |= data[low] | 32 == 110 or data[low + 1] | 32 == 110
@@ -189,11 +152,11 @@ def _inspect(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> tuple[bool,
 
 
 @compiled()
-def _hash(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> NDArray[np.uint64]:
+def _hash(offsets: Places, data: Bytes) -> NDArray[np.uint64]:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):
         value = np.uint64(0xCBF29CE484222325)
-        for i in range(offsets[row], offsets[row + 1]):
+        for i in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
             value = (value ^ np.uint64(data[i])) * np.uint64(0x100000001B3)
         hashes[row] = mix(value)
     return hashes

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kqn_dist.core.errors import InputError
+from kqn_dist.data import arrays
 from kqn_dist.data.reading import cells, skills, times
 from kqn_dist.data.reading.choices import ITEM_AND_STEP
 from kqn_dist.data.reading.forms import NEEDED
@@ -20,6 +21,7 @@ from kqn_dist.data.reading.items import ItemSkills
 from kqn_dist.data.reading.layouts import Match
 from kqn_dist.data.reading.options import ReadOptions
 from kqn_dist.data.reading.reader import Chunk
+from kqn_dist.data.sorting import changes
 
 NO_ANSWER = "no answer"
 ABOVE_ONE = "score above 1"
@@ -134,10 +136,11 @@ class _Cleaner:
         if "try" in self.roles:
             self._drop("not a first attempt", ~self._flag("try"))
         self._drop("no student", nameless)
-        if self.items is not None:
-            self._drop("item not in --item-skills", (counts < 0).take(codes))
+        if (counts < 0).any():
+            self._drop("item not in --item-skills", arrays.lookup(counts < 0, codes))
         self._drop(NO_ANSWER, answers == cells.BLANK)
-        self._drop("no skill", (counts == 0).take(codes))
+        if (counts == 0).any():
+            self._drop("no skill", arrays.lookup(counts == 0, codes))
         for fault, reason in _ANSWER_FAULTS.items():
             self._drop(reason, answers == fault)
 
@@ -178,7 +181,7 @@ class _Cleaner:
 
     def _flag(self, role: str) -> NDArray[np.bool_]:
         codes, values = cells.distinct(self.table[role])
-        return np.asarray((cells.answers(values, None) == cells.RIGHT)[codes])
+        return arrays.lookup(cells.answers(values, None) == cells.RIGHT, codes)
 
     def _skill_cells(self, item: Any) -> tuple[NDArray[np.int32], list[str], Sequence[list[str] | None]]:
         """Each row's code, and for each code its cell or item and its skills. An unknown item has None."""
@@ -238,7 +241,7 @@ class _Cleaner:
                     f"{self.origin} has a list of answers in each cell of '{name}', as if a row were a "
                     f"student. {NEEDED} Explode the lists first."
                 )
-            return cells.answers(values, self.options.correct_threshold).take(codes)
+            return arrays.lookup(cells.answers(values, self.options.correct_threshold), codes)
         if self.items is None or self.items.keys is None:
             raise InputError(f"{self.options.item_skills} (--item-skills) needs a correct_answer column.")
         chosen = pl.Series(cells.text(self.table["choice"])).str.to_lowercase()
@@ -248,14 +251,9 @@ class _Cleaner:
 
     def _with_order(self, rows: Any) -> tuple[Any, times.Clock]:
         def where(row: int) -> str:
-            return self.chunk.where(int(np.flatnonzero(self.keep)[row]))
+            return self.chunk.where(int(np.flatnonzero(self.keep)[row]) if self.drops else row)
 
-        options, column = self.options, cells.whole(self._kept(self.table["order"]))
-        # Where commas separate the columns, a point is the decimal mark unless the user says otherwise.
-        decimal = options.decimal or (
-            "point" if self.chunk.delimiter == "," and not _has_comma(column) else None
-        )
-        order, clock = times.parse(column, options.date_order, decimal, where)
+        order, clock = times.parse(self._kept(self.table["order"]), self.options, self.chunk.delimiter, where)
         if "clock" in self.roles and len(rows):
             order, clock = times.with_time_of_day(order, clock, self._kept(self.table["clock"]), where)
         if "counter" in self.roles:
@@ -266,7 +264,7 @@ class _Cleaner:
 
     def _names(self, rows: Any, lists: Sequence[list[str] | None]) -> dict[str, str]:
         """Names are only shown, so those that do not decode are left out and the log is still read."""
-        column = cells.whole(self._kept(self.table["name"]))
+        column = arrays.whole(self._kept(self.table["name"]))
         encoded = (column if pa.types.is_binary(column.type) else cells.text(column)).dictionary_encode()
         pairs = pl.DataFrame({"cell": rows["skill"], "name": encoded.indices}).drop_nulls()
         names, values = {}, encoded.dictionary.cast(pa.binary()).to_pylist()
@@ -283,28 +281,24 @@ class _Cleaner:
         return names
 
 
-def _has_comma(column: Any) -> bool:
-    """Whether the characters of a text column, which are its buffers from the third on, hold one."""
-    return any(b"," in characters.to_pybytes() for characters in column.buffers()[2:] if characters)
-
-
 def _one_skill_a_row(
     rows: Any, lists: Sequence[list[str] | None], sizes: NDArray[np.int32]
 ) -> tuple[Any, list[str]]:
     """Replace cell codes by skill codes, repeating the rows whose cell lists several."""
     codes = rows["skill"].to_numpy()
-    used = np.bincount(codes, minlength=len(lists)) > 0
+    used = arrays.count(codes, len(lists)) > 0
     counts = sizes * used
     flat = list(chain.from_iterable(lists[code] or () for code in np.flatnonzero(used).tolist()))
     found = pa.array(flat, pa.string()).dictionary_encode()
-    places = (np.cumsum(counts) - counts).take(codes)
+    numbers, firsts = found.indices.to_numpy(), (np.cumsum(counts) - counts).astype(np.int32)
+    places = arrays.lookup(firsts, codes)
     if counts.max(initial=0) > 1:
-        repeats = counts[codes]
-        origin = np.repeat(np.arange(len(codes)), repeats)
-        within = np.arange(len(origin)) - (np.cumsum(repeats) - repeats)[origin]
-        rows, places, start = rows.take(origin), places[origin] + within, within == 0
+        origin = np.repeat(np.arange(len(codes), dtype=np.int32), arrays.lookup(counts, codes))
+        start = changes(origin)
+        index = np.arange(len(origin), dtype=np.int32)
+        rows, places = rows.take(origin), index + arrays.lookup(places - index[start], origin)
         if "start" in rows.column_names:
             rows, start = rows.drop_columns(["start"]), start & rows["start"].to_numpy()
         rows = rows.append_column("start", pa.array(start))
-    column = pa.array(found.indices.to_numpy().take(places))
+    column = pa.array(arrays.lookup(numbers, places))
     return rows.set_column(rows.column_names.index("skill"), "skill", column), found.dictionary.to_pylist()

@@ -13,7 +13,9 @@ import polars as pl
 import pyarrow as pa
 
 from kqn_dist.core.errors import InputError
+from kqn_dist.data import arrays
 from kqn_dist.data.reading import cells
+from kqn_dist.data.reading.options import ReadOptions
 from kqn_dist.data.reading.units import BILLION, epoch_units
 
 TIME_OF_DAY = (  # a spreadsheet dates a bare time 1899 or 1900
@@ -90,13 +92,14 @@ class Clock:
 
 
 def parse(
-    column: Any, date_order: str | None, decimal: str | None, where: Callable[[int], str]
+    column: Any, options: ReadOptions, delimiter: str, where: Callable[[int], str]
 ) -> tuple[pl.DataFrame, Clock]:
     """Columns `order` and, where needed, `nanos`, `second_order` and `second_nanos`.
 
     A blank is null, and a value that cannot be read is an error.
     """
-    written = column = column if _is_typed(column) else cells.text(column)
+    date_order = options.date_order
+    written = column = arrays.whole(column) if _is_typed(column) else cells.text(column)
     if not _is_typed(column):
         column = _plainly_typed(column)
     typed, values = _is_typed(column), pl.Series(column)
@@ -126,7 +129,11 @@ def parse(
             False,
         )
     else:
-        first, second, is_time = _from_text(values, date_order, decimal)
+        # Where commas separate the columns, a point is the decimal mark unless the user says otherwise.
+        by_point = delimiter == "," and not values.str.contains(",", literal=True).any()
+        first, second, is_time = _from_text(
+            values, date_order, options.decimal or ("point" if by_point else None)
+        )
     known = first["order"].is_not_null()
     clock = Clock()
     if second is not None:
