@@ -16,7 +16,11 @@ SUITES = {
         *(speed.kernels, speed.pykt, speed.threads, speed.portability, speed.python),
         *(features.features, features.difficulties),
         *(commands.commands, commands.models, reporting.mantel, reporting.reports),
-        *(preparing.prepare, preparing.extremes, population.population, population.nightly),
+        *(
+            preparing.prepare,
+            preparing.extremes,
+        ),
+        *(population.population, population.classroom, population.student, population.tables),
         *(searching.workers, searching.grid, searching.race),
     )
 }

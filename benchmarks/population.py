@@ -1,163 +1,203 @@
-"""Scoring a million students, in full and for one night."""
+"""`score`, `forget` and `Student`, from a class to a million students, beside release 0.1.0."""
 
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
-import torch
 
-from benchmarks import rivals
-from benchmarks.measuring import Bench, best_time, in_process, kqn, show
+import kqn_dist
+from benchmarks.measuring import ROOT, Bench, Usage, kqn, python, show
+from kqn_dist.data import simulation
+from kqn_dist.tracking.models import publish
+from kqn_dist.tracking.store import Store
+
+SKILLS, QUESTIONS = 110, 10_000
+LATER = 2_100_000_000  # a time after every simulated answer
+
+_UNTRAINED = """import sys
 from benchmarks.speed import untrained
-from kqn_dist.cluster.session import connect
-from kqn_dist.data.dataset import Dataset
-from kqn_dist.scoring.scorer import Scorer
-from kqn_dist.storage.locations import Location
+from kqn_dist.storage import Location
+untrained(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))[2].save(Location.of(sys.argv[4]))"""
 
-SKILLS, SIZE = 110, 128
+_ANSWERS = """import sys, timeit, kqn_dist
+model = kqn_dist.load(sys.argv[1])
+student, more = model.student(), ("q7", 1_700_000_000) if hasattr(model, "items") else ()
+for skill in model.skill_ids[: int(sys.argv[2])]:
+    student.update(skill, True)
+step = "student.update('k7', True, *more); student.probabilities()"
+print(min(timeit.repeat(step, number=5000, repeat=7, globals=globals())) / 5000 * 1e6)"""
 
 
-def plain_ray_data(source: str, out: str) -> float:
-    """Stock PyTorch under `map_batches`, writing mastery and states. Its input is ready-made sequences."""
-    with connect(None):
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-        import ray.data
+def log_of(bench: Bench, students: int, suffix: str = "parquet") -> Path:
+    shape = "--students", students, "--skills", SKILLS, "--questions", QUESTIONS, "--forgetting", 1
+    return bench.simulated(f"learners-{students}.{suffix}", *shape)
 
-        stock, names = (
-            rivals.Stock(SKILLS, "lstm", SIZE).eval(),
-            np.array([f"k{k + 1}" for k in range(SKILLS)]),
-        )
-        for table in ("mastery", "states"):
-            Path(out, table).mkdir(parents=True, exist_ok=True)
 
-        @torch.inference_mode()
-        def score(batch: Any) -> dict[str, Any]:
-            torch.set_num_threads(1)
-            students = pl.DataFrame(batch).sort(pl.col("tokens").list.len())
-            sequences = (
-                torch.tensor(students["tokens"].explode().to_numpy())
-                .long()
-                .split(students["tokens"].list.len().to_list())
-            )
-            states = []
-            for first in range(0, len(sequences), rivals.BATCH):
-                group = sequences[first : first + rivals.BATCH]
-                outputs, (_, c) = stock.rnn(stock.embedding(rivals.padded(group)[0]))
-                states.append(torch.cat([outputs[range(len(group)), [len(s) - 1 for s in group]], c[0]], 1))
-            state = torch.cat(states)
-            knowledge, ids = stock.knowledge(state[:, :SIZE]), students["student_id"]
-            mastery = {
-                "student_id": ids.gather(np.repeat(np.arange(len(ids)), SKILLS)).to_arrow(),
-                "skill_id": pa.array(names).take(np.tile(np.arange(SKILLS), len(ids))),
-                "probability": (knowledge @ stock.vectors().T).sigmoid().numpy().ravel(),
-            }
-            pq.write_table(pa.table(mastery), f"{out}/mastery/{ids[0]}.parquet")
-            frame = pl.DataFrame(
-                {"student_id": ids, "knowledge_state": knowledge.numpy(), "recurrent_state": state.numpy()}
-            )
-            pq.write_table(frame.to_arrow(), f"{out}/states/{ids[0]}.parquet")
-            return {"students": [len(ids)]}
+def prepared(bench: Bench, students: int, source: Path = ROOT) -> Path:
+    name = f"learners-{students}" + ("" if source == ROOT else f"-{source.name}")
+    return bench.made(
+        name, lambda path: kqn("prepare", log_of(bench, students), "--out", path, source=source)
+    )
 
+
+def default_model(bench: Bench) -> Path:
+    """Trained on enough other students that nearly every question has a vector of its own."""
+
+    def train(path: Path) -> None:
+        log = simulation.simulate(30_000, SKILLS, first_student=10**7, questions=QUESTIONS, forgetting=1)
+        kqn_dist.fit(pl.concat(log), epochs=1).save(path)
+
+    return bench.made("learners-model", train)
+
+
+def released_model(bench: Bench, rnn: str, size: int) -> Path:
+    """A skill-only model, as 0.1.0 saves it."""
+    return bench.made(
+        f"learners-{rnn}{size}",
+        lambda path: python("-c", _UNTRAINED, SKILLS, rnn, size, path, source=bench.baseline),
+    )
+
+
+def night_of(bench: Bench, students: int) -> Path:
+    """1% new responses: a session of ten answers each from a twentieth of the students."""
+
+    def write(path: Path) -> None:
+        rng = np.random.default_rng(0)
+        active = np.repeat(rng.choice(students, students // 20, replace=False), 10)
+        items = rng.integers(QUESTIONS, size=len(active))
+        ids = {"student_id": ("s", active), "skill_id": ("k", items % SKILLS), "item_id": ("q", items)}
+        columns = {
+            name: prefix + pl.Series(codes + 1).cast(pl.String) for name, (prefix, codes) in ids.items()
+        }
+        answers = {"correct": rng.integers(2, size=len(active)), "timestamp": LATER + np.arange(len(active))}
+        pl.DataFrame(columns | answers).write_parquet(path)
+
+    return bench.made(f"learners-{students}-night.parquet", write)
+
+
+def population(bench: Bench, students: int = 1_000_000) -> None:
+    out, night, old = bench.work / "learners-scores", night_of(bench, students), bench.baseline
+    default, gru, lstm = (
+        default_model(bench),
+        released_model(bench, "gru", 64),
+        released_model(bench, "lstm", 128),
+    )
+
+    def score(model: Path, source: Path, *options: str) -> list[Usage]:
+        """In full, and then a night unless there are `options`."""
+        shutil.rmtree(out, ignore_errors=True)
+        common = "--model", model, "--out", out, "--overwrite", *options
+        runs = [kqn("score", prepared(bench, students, source), *common, source=source)]
+        if not options:
+            runs.append(kqn("score", night, "--from", out, "--changed-only", *common, source=source))
+        shutil.rmtree(out)
+        return runs
+
+    runs = {
+        "default model": score(default, ROOT),
+        "default model, `--address local`": score(default, ROOT, "--address=local"),
+        "skill-only LSTM 128": score(lstm, ROOT),
+        "0.1.0, skill-only GRU 64": score(gru, old),
+        "0.1.0, skill-only LSTM 128": score(lstm, old),
+    }
+    bases, rows = [usages[0].seconds for name, usages in runs.items() if name.startswith("0.1.0")], []
+    for name, (full, *nights) in runs.items():
+        job = full.result["seconds"]
+        row = [name, full.seconds, *(full.seconds / base for base in bases), job, full.total_gb]
+        for tonight in nights:
+            row += [tonight.result["seconds"], f"{tonight.result['seconds'] / job:.3f}"]
+        rows.append(row + [None] * (8 - len(row)))
+    show(
+        f"`score`: {students:,} students, 50 responses each, {SKILLS} skills, {QUESTIONS:,} questions",
+        [
+            "",
+            "command, s",
+            "× 0.1.0's GRU 64",
+            "× its LSTM 128",
+            "job, s",
+            "GB",
+            "a night's job, s",
+            "× the full job",
+        ],
+        rows,
+    )
+
+
+def classroom(bench: Bench) -> None:
+    """The best of five, in turns. Each `score` reads the CSV afresh, and finds its model in the registry."""
+    store, out, log = Store(), bench.work / "learners-class", log_of(bench, 30, "csv")
+    publish(store, store.run("class", "class", {}), kqn_dist.load(default_model(bench)).saved, "class", True)
+    commands = [
+        ["-m", "kqn_dist", "score", log, "--model", "models:/class@champion", "--out", out],
+        ["-c", "import torch, mlflow"],
+    ]
+
+    def seconds(command: list[object]) -> float:
+        for folder in (out, store.database.with_name("datasets")):
+            shutil.rmtree(folder, ignore_errors=True)
         started = time.perf_counter()
-        ray.data.read_parquet(source).map_batches(score, batch_size=16384, batch_format="pyarrow").take_all()
+        subprocess.run([sys.executable, *command], cwd=ROOT, check=True, capture_output=True)
         return time.perf_counter() - started
 
-
-def as_sequences(dataset: Dataset, folder: Path) -> None:
-    folder.mkdir()
-    for index, shard in enumerate(dataset):
-        histories = shard.histories
-        tokens = (
-            pl.DataFrame({"owner": histories.owners, "tokens": histories.tokens})
-            .group_by("owner", maintain_order=True)
-            .agg("tokens")
-        )
-        shard.students.select("student_id", tokens["tokens"]).write_parquet(folder / f"{index}.parquet")
-
-
-def one_night(path: Path, students: int, responses: int) -> None:
-    """A session of ten answers each for some students."""
-    rng = np.random.default_rng(0)
-    active = np.repeat(rng.choice(students, responses // 10, replace=False) + 1, 10)
-    pl.DataFrame(
-        {
-            "student_id": "s" + pl.Series(active).cast(pl.String),
-            "skill_id": "k" + pl.Series(rng.integers(1, SKILLS + 1, len(active))).cast(pl.String),
-            "correct": rng.integers(2, size=len(active)),
-            "timestamp": 1_800_000_000 + np.arange(len(active)),
-        }
-    ).write_parquet(path)
-
-
-def population(bench: Bench) -> None:
-    saved = untrained(SKILLS, "lstm", SIZE)[2]
-    model, out, rows = (
-        bench.made("lstm128", lambda path: saved.save(Location.of(path))),
-        bench.work / "scores",
-        [],
-    )
-    for students in (100_000, 1_000_000):
-        log = bench.simulated(f"population-{students}.parquet", "--students", students, "--skills", SKILLS)
-        folder = bench.made(
-            f"population-{students}", lambda path, log=log: kqn("prepare", log, "--out", path)
-        )
-        dataset = Dataset.open(Location.of(folder))
-        shard, scorer = dataset.shard(0), Scorer(saved, dataset.skills.ids)
-        kernel = len(shard.rows) / best_time(lambda: scorer.advance(shard))  # noqa: B023
-        shutil.rmtree(out, ignore_errors=True)
-        full = kqn("score", folder, "--model", model, "--out", out, "--address=local")
-        job = full.result["seconds"]
-        rows.append(
-            [
-                f"{students:,} students",
-                full.seconds,
-                job,
-                f"{full.result['responses_per_second'] / kernel:.0%}",
-                full.total_gb,
-                full.largest_gb,
-            ]
-        )
-    shutil.rmtree(out)
-    plain = in_process(plain_ray_data, bench.made("sequences", lambda path: as_sequences(dataset, path)), out)
-    rows.append(
-        [
-            "plain Ray Data and stock PyTorch, 1,000,000",
-            plain.seconds,
-            plain.result,
-            None,
-            plain.total_gb,
-            plain.largest_gb,
-        ]
-    )
-    shutil.rmtree(out)
-    header = [
-        "",
-        "whole command, s",
-        "job, s",
-        "of the bare kernel's speed",
-        "GB, all processes",
-        "GB, largest",
-    ]
-    show("`score` (50 responses a student, 110 skills, LSTM 128)", header, rows)
-    ratios = [rows[1][2] / rows[0][2], plain.result / job]
-    show("Ratios of those jobs' times", ["ten times the students", "plain Ray Data over ours"], [ratios])
-
-
-def nightly(bench: Bench) -> None:
-    """Run `population` first."""
-    out = bench.work / "scores"
-    options = ["--model", bench.work / "lstm128", "--out", out, "--overwrite"]
-    full = kqn("score", bench.work / "population-1000000", *options)
-    night = bench.made("night.parquet", lambda path: one_night(path, 10**6, full.result["responses"] // 100))
-    tonight = kqn("score", night, "--from", out, "--changed-only", *options)
-    shutil.rmtree(out)
-    times = [usage.result["seconds"] for usage in (full, tonight)]
+    ours, imports = np.min([[seconds(command) for command in commands] for _ in range(5)], 0)
     show(
-        "A night with 1% new responses and `--changed-only`, for 1,000,000 students",
-        ["the full job, s", "the night's job, s", "ratio", "the night's whole command, s", "GB"],
-        [[*times, f"{times[1] / times[0]:.3f}", tonight.seconds, tonight.total_gb]],
+        "`score` for a class of 30",
+        ["s", "`import torch, mlflow`, s", "ratio"],
+        [[ours, imports, ours / imports]],
+    )
+
+
+def student(bench: Bench) -> None:
+    def microseconds(model: Path, practised: int, source: Path) -> float:
+        return python("-c", _ANSWERS, model, practised, source=source).result
+
+    bases = [
+        microseconds(released_model(bench, *shape), 20, bench.baseline)
+        for shape in (("gru", 64), ("lstm", 128))
+    ]
+    times = {practised: microseconds(default_model(bench), practised, ROOT) for practised in (20, SKILLS)}
+    show(
+        f"`Student.update` and {SKILLS} probabilities, with the default model",
+        [
+            "skills practised",
+            "µs",
+            f"× 0.1.0's GRU 64 ({bases[0]:.1f} µs)",
+            f"× its LSTM 128 ({bases[1]:.1f} µs)",
+        ],
+        [[practised, ours, *(ours / base for base in bases)] for practised, ours in times.items()],
+    )
+
+
+def tables(bench: Bench) -> None:
+    """What each further table adds to `score`, which always writes statuses."""
+    out, groups, rows = bench.work / "learners-scores", bench.work / "learners-classes.csv", {}
+    options = [
+        [],
+        ["--predictions"],
+        ["--as-of", LATER],
+        ["--recommend", 5],
+        ["--recommend-items", 5],
+        ["--groups", groups],
+    ]
+    for students in (30, 100_000):
+        numbers = pl.int_range(students)
+        pl.select(student_id="s" + (numbers + 1).cast(pl.String), group_id=numbers // 30).write_csv(groups)
+        for option in options:
+            shutil.rmtree(out, ignore_errors=True)
+            usage = kqn(
+                "score", prepared(bench, students), "--model", default_model(bench), "--out", out, *option
+            )
+            rows.setdefault(" ".join(["score", *option[:1]]), []).extend(
+                [usage.seconds, usage.result["seconds"]]
+            )
+        rows.setdefault("forget", []).extend([kqn("forget", out, "--student=s1").seconds, None])
+    shutil.rmtree(out)
+    show(
+        "The tables of `score`, and forgetting one student of the last result",
+        ["", "30 students: command, s", "job, s", "100,000 students: command, s", "job, s"],
+        [[f"`{name}`", *row] for name, row in rows.items()],
     )

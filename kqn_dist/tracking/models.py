@@ -19,7 +19,6 @@ from mlflow.utils.mlflow_tags import MLFLOW_MODEL_VERSIONS
 from kqn_dist.core.errors import InputError
 from kqn_dist.model.saved import HEADER, SavedModel
 from kqn_dist.storage.locations import Location
-from kqn_dist.tracking.signature import signature
 from kqn_dist.tracking.store import UI_MODE, Store
 
 CHAMPION = "champion"
@@ -181,6 +180,8 @@ def _publish(
 
 def _log(store: Store, run: Run, model: SavedModel, name: str) -> str:
     import pandas as pd
+
+    from kqn_dist.tracking.signature import signature  # which imports all that serves a model
 
     run_id, search = run.info.run_id, run.data.tags.get("kqn.search")
     name = (f"{name}-{search}" if search else name).replace(".", "_")  # MLflow refuses dots here
