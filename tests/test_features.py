@@ -183,7 +183,7 @@ def test_a_state_of_the_first_release_still_loads():
 @pytest.mark.usefixtures("store")
 def test_nights_equal_one_run_and_states_carry_the_record(folder, rich, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_RESPONSES", 1500)
-    monkeypatch.setattr("kqn_dist.scoring.scorer.CHUNK", 300)
+    monkeypatch.setattr("kqn_dist.scoring.scorer._CHUNK", 300)
     log, predictions = awkward(60), []
     for night in log.sort("timestamp", maintain_order=True).iter_slices(len(log) // 3 + 1):
         file = write("night.csv", night.write_csv())

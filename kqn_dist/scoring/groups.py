@@ -1,28 +1,76 @@
 """Mastery by class. Classes span shards, so each shard leaves sums that are added at the end."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
+import safetensors.numpy
+import torch
 
+from kqn_dist.core.batch import ranges
 from kqn_dist.core.errors import InputError
 from kqn_dist.data.shards import part_name
-from kqn_dist.scoring.mastery import Block
+from kqn_dist.scoring.mastery import Block, Columns, coded
 from kqn_dist.scoring.practice import NOT_STARTED, STATUSES
-from kqn_dist.scoring.scorer import plain_frame
-from kqn_dist.scoring.writing import write_table
 from kqn_dist.storage.locations import Location, parquet_bytes
 
 COUNTS = [status.replace(" ", "_") for status in STATUSES]
-_KEYS = ["group_id", "skill_id", "skill_name", "rare_skill"]
+
+
+@dataclass(frozen=True)
+class Groups:
+    names: pl.Series  # in order
+    members: pl.DataFrame  # student_id, group_id, and `group`: its place among the names
+
+    @classmethod
+    def of(cls, members: pl.DataFrame) -> Self:
+        names = members["group_id"].unique().sort()
+        return cls(
+            names, members.join(names.to_frame().with_row_index("group"), "group_id", maintain_order="left")
+        )
+
+    def members_among(self, students: pl.DataFrame) -> pl.DataFrame:
+        """Some of `members`, in the order of their `row` in `students`."""
+        rows = students.select("student_id").with_row_index("row")
+        return self.members.join(rows, "student_id").sort("row", "group")
+
+    def means(self, scratch: Location, shards: int, columns: Columns) -> Any:
+        """The `groups` table, from every shard's `write_sums`."""
+        students, width = np.zeros(len(self.names), np.int64), len(columns.codes)
+        total, started_total = np.zeros((len(students), width)), np.zeros(len(students) * width)
+        counts = np.zeros((total.size, len(STATUSES)), np.int32)
+        for index in range(shards):
+            sums = safetensors.numpy.load(_file(scratch, index).read())
+            students[sums["groups"]] += sums["students"]
+            total[sums["groups"]] += sums["total"]
+            np.add.at(started_total, sums["cells"], sums["probability"].astype(np.float64))
+            np.add.at(counts.ravel(), sums["cells"] * len(STATUSES) + sums["status"], np.int32(1))
+        if not len(scored := np.flatnonzero(students)):
+            raise InputError("No student of --groups is among the scored students. Are the ids the same?")
+        groups, cells = np.repeat(scored, width), ranges(scored * width, np.full(len(scored), width))
+        counts, students, skills = counts[cells].astype(np.int64), students[groups], cells % width
+        started, labels = counts.sum(1), columns.labels(skills.astype(np.int32))
+        counts[:, NOT_STARTED] = students - started
+        started_mean = started_total[cells] / np.maximum(started, 1)
+        return pa.table(
+            {
+                "group_id": coded(groups, self.names.to_arrow()),
+                "skill_id": labels["skill_id"],
+                "probability": (total.take(cells) / students).astype(np.float32),
+                "students": students,
+                "skill_name": labels["skill_name"],
+                **dict(zip(COUNTS, counts.T, strict=True)),
+                "started_probability": pa.array(started_mean.astype(np.float32), mask=started == 0),
+                "rare_skill": columns.rare[skills],
+            }
+        )
 
 
 def _file(scratch: Location, index: int) -> Location:
-    return scratch / f"{part_name(index)}.groups.parquet"
+    return scratch / f"{part_name(index)}.groups.safetensors"
 
 
 def write_members(draft: Location, index: int, members: pl.DataFrame) -> str:
@@ -33,53 +81,29 @@ def write_members(draft: Location, index: int, members: pl.DataFrame) -> str:
 
 
 def write_sums(scratch: Location, index: int, members: pl.DataFrame, blocks: Iterable[Block]) -> str:
-    """`members` are students of `blocks`. Gives the name of the file in `scratch`."""
-    groups = members.group_by("group_id").agg(students=pl.len().cast(pl.Int64)).with_row_index("group")
-    members = members.join(groups, "group_id")
-    sums: dict[str, NDArray[np.float64]] = {}
+    """`members` are `members_among` the students of `blocks`. Gives the name of the file in `scratch`.
+
+    A shard has only a few students of each class, so their practised cells are listed and not summed.
+    """
+    rows, group = (members[name].cast(pl.Int64).to_numpy(writable=True) for name in ("row", "group"))
+    groups, places, students = np.unique(group, return_inverse=True, return_counts=True)
+    total, practised, first = torch.empty(0), [], 0
     for block in blocks:
-        pairs = block.cohort.students.with_row_index("row").join(members, "student_id", maintain_order="left")
-        belongs = csr_array(
-            (np.ones(len(pairs), np.float32), (pairs["group"].to_numpy(), pairs["row"].to_numpy())),
-            (len(groups), len(block.probability)),
+        count, width = block.probability.shape
+        total = total if first else torch.zeros(len(groups), width, dtype=torch.float64)
+        some = slice(*np.searchsorted(rows, [first, first + count]))
+        own, first = rows[some] - first, first + count
+        total.index_add_(0, torch.from_numpy(places[some]), torch.from_numpy(block.probability[own]).double())
+        assert block.practised is not None
+        starts, ends = (
+            np.searchsorted(block.practised.cells // width, own, side) for side in ("left", "right")
         )
-        cells: dict[str, NDArray[Any]] = {name: block.status == status for status, name in enumerate(COUNTS)}
-        cells |= {
-            "total": block.probability,
-            "started_total": block.probability * (block.status != NOT_STARTED),
-        }
-        for name, values in cells.items():
-            sums.setdefault(name, np.zeros((len(groups), values.shape[1])))
-            sums[name] += belongs @ values
-    columns = block.columns
-    labels = pa.table(columns.labels(np.arange(len(columns.codes), dtype=np.int32)))
-    skills = plain_frame(labels).with_columns(rare_skill=columns.rare)
-    table = groups.drop("group").join(skills, how="cross", maintain_order="left_right")
-    table = table.with_columns(**{name: values.ravel() for name, values in sums.items()})
+        listed = ranges(starts, ends - starts)
+        cells = block.practised.cells[listed]
+        in_groups = np.repeat((group[some] - own) * width, ends - starts) + cells
+        practised.append((in_groups, block.practised.status[listed], block.probability.take(cells)))
+    cells, status, probability = map(np.concatenate, zip(*practised, strict=True))
+    sums = {"groups": groups, "students": students, "total": total.float().numpy()}
     file = _file(scratch, index)
-    file.write(parquet_bytes(table.to_arrow()))
+    file.write(safetensors.numpy.save(sums | {"cells": cells, "status": status, "probability": probability}))
     return file.name
-
-
-def write_means(file: Location, scratch: Location, shards: int) -> None:
-    total = pl.DataFrame()
-    for index in range(shards):
-        part = pl.read_parquet(_file(scratch, index).read())
-        total = pl.concat([total, part], how="diagonal").group_by(_KEYS, maintain_order=True).sum()
-    if total.is_empty():
-        raise InputError("No student of --groups is among the scored students. Are the ids the same?")
-    started = pl.col("students") - pl.col(COUNTS[NOT_STARTED])
-    means = total.sort("group_id", maintain_order=True).select(
-        "group_id",
-        "skill_id",
-        (pl.col("total") / pl.col("students")).cast(pl.Float32).alias("probability"),
-        "students",
-        "skill_name",
-        pl.col(COUNTS).cast(pl.Int64),
-        pl.when(started > 0)
-        .then(pl.col("started_total") / started)
-        .cast(pl.Float32)
-        .alias("started_probability"),
-        "rare_skill",
-    )
-    write_table(file, lambda: iter([means.to_arrow()]))

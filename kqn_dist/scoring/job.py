@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,10 @@ class Job:
         earlier = self.night.earlier
         return earlier is not None and earlier.manifest.model_digest == self.model.digest
 
+    @cached_property
+    def _groups(self) -> groups.Groups | None:
+        return None if self.options.groups is None else groups.Groups.of(self.options.groups)
+
     @property
     def _mastery_rows(self) -> int:
         return self.night.students * len(choose_skills(self.model, self.options.skills))
@@ -137,10 +141,8 @@ class Job:
         cells = work.cells(scorer.cells(advanced))
         fresh = news.rows["fresh"].to_numpy()
         if options.predictions:
-            frame = scorer.predictions(news, logits, self.night.dataset.summary, attempts_before).filter(
-                fresh
-            )
-            write("predictions", lambda: iter([frame.to_arrow()]))
+            table = scorer.predictions(news, logits, self.night.dataset.summary, attempts_before)
+            write("predictions", lambda: iter([table if fresh.all() else table.filter(fresh)]))
 
         @cache
         def everyone() -> Cohort:
@@ -152,8 +154,8 @@ class Job:
         for name in asked.names:
             write(name, partial(asked.parts, name, shown))
         sums = []
-        if options.groups is not None:
-            members = options.groups.join(shard.students, "student_id", "semi")
+        if self._groups is not None:
+            members = self._groups.members_among(shard.students)
             tables.append(groups.write_members(draft, index, members))
             sums.append(groups.write_sums(scratch, index, members, asked.blocks(everyone())))
 
@@ -187,10 +189,10 @@ class Job:
             histogram += receipt.histogram
         if finished < self.shards:
             raise KqnError(f"Files have vanished from {draft.shown}. Run the command again.")
-        if self.options.groups is not None:
-            groups.write_means(
-                draft / f"groups/{part_name(0)}.{self.options.file_format}", scratch, self.shards
-            )
+        asked = Tables(self._scorer(), self.options)
+        if self._groups is not None:
+            means = self._groups.means(scratch, self.shards, asked.columns)
+            write_table(draft / f"groups/{part_name(0)}.{self.options.file_format}", lambda: iter([means]))
         auc = metrics.histogram_auc(histogram)
         return Manifest(
             id=self.key,
@@ -208,7 +210,7 @@ class Job:
             origin=self.origin,
             former_inputs=earlier.former_inputs if earlier else [],
             unknown_skills=self.unknown_skills,
-            notices=[*night.notices, *Tables(self._scorer(), self.options).notices],
+            notices=[*night.notices, *asked.notices],
             sizes={name: size for name, size in sorted(draft.sizes().items()) if not name.endswith(".part")},
         )
 

@@ -1,6 +1,6 @@
 """Where some students stand on some skills, and the `mastery` table of that."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -141,7 +141,7 @@ class Block:
         return every
 
 
-def complete_table(columns: dict[str, Any], but: Sequence[str] = ()) -> Any:
+def complete_table(columns: dict[str, Any], but: Collection[str] = ()) -> Any:
     """An Arrow table that declares its columns free of nulls, which Parquet then writes twice as fast."""
     table = pa.table(columns)
     schema = pa.schema(field.with_nullable(field.name in but) for field in table.schema)

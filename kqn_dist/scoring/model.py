@@ -87,7 +87,9 @@ class Model:
     def predict(self, data: Any, **options: Any) -> pl.DataFrame:
         """Each response's probability, from the student's state before its block."""
         dataset, scorer = self._read(data, options)
-        return pl.concat(scorer.predictions(s, scorer.logits(s), dataset.summary) for s in dataset)
+        return pl.concat(
+            plain_frame(scorer.predictions(s, scorer.logits(s), dataset.summary)) for s in dataset
+        )
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         claim_threads()

@@ -7,13 +7,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Codes, Floats, Histories, Ints, offsets_of
+from kqn_dist.core.batch import Codes, Flags, Floats, Histories, Ints, offsets_of, rows_of
 from kqn_dist.core.devices import to_device
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.jit import compiled
-from kqn_dist.core.loader import CHUNK
 from kqn_dist.data import moments
 from kqn_dist.data.dataset import codes_in
 from kqn_dist.data.joining import log_columns
@@ -26,12 +24,14 @@ from kqn_dist.model.network import State
 from kqn_dist.model.records import Records
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.model.targets import Queries, pool
-from kqn_dist.scoring.mastery import Block, Cohort, Columns
+from kqn_dist.scoring.mastery import Block, Cohort, Columns, coded, complete_table
 from kqn_dist.scoring.practice import Practice, Thresholds
 from kqn_dist.scoring.states import States, first_numbers, mark_of
 from kqn_dist.training.metrics import probabilities
 
 _CELLS = 2**20  # students times skills held at once
+_CHUNK = 2**13  # responses to a pass and a thread: their features stay in its cache
+_SIDE_BY_SIDE = 24  # students: a step of fewer is slow
 
 
 def plain_frame(table: Any) -> pl.DataFrame:
@@ -99,22 +99,28 @@ class Scorer:
     @torch.no_grad()
     def _run(self, shard: Shard, states: States | None, predict: bool, final: bool) -> tuple[Floats, States]:
         known, network = self.histories(shard), self.model.network
-        logits, ends, first = [], [], 0
-        for chunk in known.chunks(CHUNK) if len(known) and network.context else [known]:
-            some = None if states is None else states.span(first, first := first + len(chunk))
-            start = (
-                State(to_device(some.recurrent, network.device), some.records) if some is not None else None
-            )
-            found, (h, records) = network(
-                chunk, Queries.own(chunk) if predict else Queries.none(), start, final=final
-            )
-            logits.append(found.cpu().numpy())
-            ends.append(States(h.cpu().numpy(), records or Records.blank(len(chunk))))
-        answers = logits[0] if len(logits) == 1 else np.concatenate(logits)
+
+        def run(some: Histories, before: States | None) -> tuple[Floats, States]:
+            start = State(to_device(before.recurrent, network.device), before.records) if before else None
+            queries = Queries.own(some) if predict else Queries.none()
+            logits, (h, records) = network(some, queries, start, final=final)
+            return logits.cpu().numpy(), States(h.cpu().numpy(), records or Records.blank(len(some)))
+
+        groups = _similar_lengths(known.lengths, network.device) if network.context else []
+        if len(groups) < 2:
+            answers, ends = run(known, states)
+        else:
+            answers, parts = np.empty(known.responses * predict, np.float32), []
+            for students in groups:
+                offsets, rows = rows_of(known.offsets, students)
+                some = Histories(offsets, {name: column.take(rows) for name, column in known.columns.items()})
+                answers[rows if predict else slice(0)], part = run(some, states and states.take(students))
+                parts.append(part)
+            ends = States.join(parts).take(np.argsort(np.concatenate(groups)))
         if predict and known.responses < len(shard.rows):
             answers, present = np.full(len(shard.rows), np.nan, np.float32), answers
             answers[self._codes[shard.histories["skill"]] >= 0] = present
-        return answers, States.join(ends)
+        return answers, ends
 
     def students(self, shard: Shard) -> pl.DataFrame:
         """`student_id`, and `from_starting_state`: whether the model knows none of their skills."""
@@ -173,39 +179,46 @@ class Scorer:
         logits: Floats,
         summary: Summary,
         attempts_before: Ints | None = None,
-    ) -> pl.DataFrame:
-        """A row a response, with the columns of the log (`summary`) that lead back to it."""
-        histories = shard.histories
+    ) -> Any:
+        """An Arrow table: a row a response, with the columns of the log (`summary`) that lead back to it."""
+        histories, rows = shard.histories, shard.rows
         before = np.zeros(len(histories), np.int64) if attempts_before is None else attempts_before
         owners, positions = _places(histories.offsets, histories["start"], before)
-        probability = pooled = pl.Series(probabilities(logits), nan_to_null=True)
+        probability = pooled = pa.array(probabilities(logits), from_pandas=True)  # which makes NaN null
         if not histories["start"].all():
             each = probabilities(attempt_logits(histories, logits))
-            pooled = pl.Series(each[histories["start"].cumsum() - 1], nan_to_null=True)
-        sources = summary.sources
-        columns: dict[str, pl.Series | pl.Expr] = {
-            "student_id": pl.lit(shard.students["student_id"]).gather(pl.Series(owners)),
-            "position": pl.Series(positions),
-            "skill_id": pl.lit(pl.Series(self._vocabulary, dtype=pl.String)).gather("skill"),
-            "correct": pl.col("correct").cast(pl.Int8),
+            pooled = pa.array(each[histories["start"].cumsum() - 1], from_pandas=True)
+        sources = rows["source"].to_numpy() if len(summary.sources) > 1 else np.zeros(len(rows), np.int32)
+        columns = {
+            "student_id": coded(owners, shard.students["student_id"].to_arrow()),
+            "position": positions,
+            "skill_id": coded(histories["skill"], pa.array(self._vocabulary, pa.string())),
+            "correct": histories["correct"].view(np.int8),
             "probability": probability,
             "attempt_probability": pooled,
-            "source": pl.lit(pl.Series(sources)).gather("source") if len(sources) > 1 else pl.lit(sources[0]),
-            "line": pl.col("line").cast(pl.Int64),
+            "source": coded(sources, pa.array(summary.sources, pa.string())),
+            "line": rows["line"].cast(pl.Int64).to_arrow(),
         }
-        for name, values in log_columns(shard.rows, summary.reading).items():
-            columns[f"log_{name}" if name in columns else name] = values
-        return shard.rows.select(
-            pl.lit(v).alias(k) if isinstance(v, pl.Series) else v.alias(k) for k, v in columns.items()
+        for name, values in log_columns(rows, summary.reading).items():
+            columns[f"log_{name}" if name in columns else name] = values.to_arrow()
+        return complete_table(
+            columns, but=columns.keys() - {"student_id", "position", "skill_id", "correct", "source"}
         )
 
 
+def _similar_lengths(lengths: Ints, device: torch.device) -> list[Ints]:
+    """The students of each pass. With histories of one length, all steps of a pass have a full batch."""
+    size = _CHUNK * (torch.get_num_threads() if device.type == "cpu" else 32)
+    order = np.argsort(lengths, kind="stable")
+    # A long history counts for less, so that several run side by side, within 32 times the memory.
+    passes = np.clip(_CHUNK // _SIDE_BY_SIDE, lengths[order] // 32, lengths[order]).cumsum() // size
+    return np.split(order, np.flatnonzero(np.diff(passes)) + 1)
+
+
 @compiled()
-def _places(
-    offsets: Ints, starts: NDArray[np.bool_], attempts_before: Ints
-) -> tuple[NDArray[np.uint32], Ints]:
+def _places(offsets: Ints, starts: Flags, attempts_before: Ints) -> tuple[Codes, Ints]:
     """Each response's student, and the place of its attempt in that student's history."""
-    owners, positions = np.empty(len(starts), np.uint32), np.empty(len(starts), np.int64)
+    owners, positions = np.empty(len(starts), np.int32), np.empty(len(starts), np.int64)
     for student, attempts in enumerate(attempts_before):
         for response in range(offsets[student], offsets[student + 1]):
             attempts += starts[response]

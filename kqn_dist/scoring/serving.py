@@ -67,7 +67,7 @@ def answer(model: Model, rows: Any, call: Call) -> Any:
         dataset, scorer = _read(model.saved, rows, call)
         shard = dataset.shard(0)
         if output == "predictions":
-            return _to_pandas(scorer.predictions(shard, scorer.logits(shard), dataset.summary))
+            return _to_pandas(plain_frame(scorer.predictions(shard, scorer.logits(shard), dataset.summary)))
         cohort = scorer.cohort(shard, scorer.states(shard))
     tables = Tables(scorer, options, model.question_bank if options.recommend_items else None)
     if output == "students":

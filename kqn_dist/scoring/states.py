@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kqn_dist.core.batch import Flags, Floats, Ints, offsets_of
-from kqn_dist.data.reading.cells import whole
+from kqn_dist.data.arrays import whole
 from kqn_dist.model.records import Records
 
 MARK_SIZE = 2
@@ -47,7 +47,8 @@ class States:
         return type(self)(self.recurrent[first:last], self.records.span(first, last))
 
     def take(self, students: Ints) -> Self:
-        return type(self)(self.recurrent[students], self.records.take(students))
+        records = _cells(self.records.offsets, self.records.values).take(students)  # which copies in runs
+        return type(self)(self.recurrent[students], Records(*_numbers(records)))
 
     def among(self, chosen: Flags) -> Self:
         """These as the states of the `chosen` students, with the starting state for the others."""
@@ -70,12 +71,15 @@ class States:
     @classmethod
     def from_arrow(cls, cells: Any, size: int) -> Self:
         """From the cells of a model with this state size."""
-        return cls(first_numbers(cells, size), Records(*_numbers(cells, size + MARK_SIZE, 2**29)))
+        return cls(
+            first_numbers(cells, size),
+            Records(*_numbers(pc.binary_slice(cells, 4 * (size + MARK_SIZE), 2**31))),
+        )
 
 
 def first_numbers(cells: Any, count: int) -> Floats:
     """Students by the first `count` numbers of their cells."""
-    return _numbers(cells, 0, count)[1].reshape(-1, count)
+    return _numbers(pc.binary_slice(cells, 0, 4 * count))[1].reshape(-1, count)
 
 
 def _cells(offsets: Ints, values: Floats) -> Any:
@@ -83,10 +87,10 @@ def _cells(offsets: Ints, values: Floats) -> Any:
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def _numbers(cells: Any, start: int, stop: int) -> tuple[Ints, Floats]:
-    """The reverse, for these numbers of each cell."""
+def _numbers(cells: Any) -> tuple[Ints, Floats]:
+    """The reverse, for cells that Arrow has just computed: they start at the start of their buffers."""
     if not len(cells):
         return np.zeros(1, np.int64), np.empty(0, np.float32)
-    _, offsets, values = whole(pc.binary_slice(cells, 4 * start, 4 * stop)).buffers()
+    _, offsets, values = whole(cells).buffers()
     offsets = np.frombuffer(offsets, np.int64, len(cells) + 1) // 4
     return offsets, np.frombuffer(values, "<f4", offsets[-1])

@@ -39,6 +39,11 @@ class Tables:
         return list(self._makers)
 
     @property
+    def columns(self) -> Columns:
+        """Those of `mastery`."""
+        return Columns.of(self._scorer.model, self._skills, self._options.thresholds)
+
+    @property
     def notices(self) -> list[str]:
         """Says so if rare skills leave too few to recommend, or are among the candidates."""
         options = self._options
