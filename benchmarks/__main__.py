@@ -7,21 +7,24 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import commands, features, population, preparing, reporting, searching, speed
+from benchmarks import commands, default_model, peers, population, preparing, reporting, searching, speed
 from benchmarks.measuring import Bench
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(speed.kernels, speed.pykt, speed.threads, speed.portability, speed.python),
-        *(features.features, features.difficulties),
-        *(commands.commands, commands.models, reporting.mantel, reporting.reports),
+        *(speed.kernels, speed.pykt, speed.threads, speed.portability),
         *(
-            preparing.prepare,
-            preparing.extremes,
+            default_model.training,
+            default_model.vocabulary,
+            default_model.python,
+            default_model.difficulties,
+            peers.race,
         ),
+        *(commands.commands, commands.models, reporting.mantel, reporting.reports),
+        *(preparing.prepare, preparing.extremes),
         *(population.population, population.classroom, population.student, population.tables),
-        *(searching.workers, searching.grid, searching.race),
+        *(searching.workers, searching.grid),
     )
 }
 
@@ -32,6 +35,7 @@ def main(
     work: Annotated[Path, typer.Option(help="Where large inputs are kept: about 10 GB.")] = Path(
         "benchmark-runs"
     ),
+    pykt: Annotated[Path | None, typer.Option(help="A clone of pyKT's repository.", exists=True)] = None,
 ) -> None:
     if unknown := set(suites or ()) - SUITES.keys():
         raise typer.BadParameter(f"There is no suite {unknown.pop()}.")
@@ -40,7 +44,7 @@ def main(
     with tempfile.TemporaryDirectory(dir=work.absolute()) as home:
         os.environ["KQN_DIST_HOME"] = home
         for name in suites or SUITES:
-            SUITES[name](Bench(data.absolute(), work.absolute()))
+            SUITES[name](Bench(data.absolute(), work.absolute(), pykt))
 
 
 typer.run(main)

@@ -1,5 +1,6 @@
 """Timing functions and whole commands, and printing the figures as Markdown."""
 
+import gc
 import io
 import json
 import os
@@ -9,6 +10,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +35,10 @@ PAPER_SETS = {
 class Bench:
     data: Path  # with the folders `paper`, `questions` and `logs`: see docs/benchmarks.md
     work: Path  # keeps large inputs from run to run
+    pykt: Path | None = None  # a clone of pyKT's repository
+
+    def questions(self, name: str, part: str = "train") -> Path:
+        return self.data / "questions" / f"{name}_{part}.csv.gz"
 
     def paper(self, name: str, part: str = "train") -> Path:
         return self.data / "paper" / PAPER_SETS[name].format(part)
@@ -58,12 +64,13 @@ def _check_out_baseline(folder: Path) -> None:
 
 
 def best_time(function: Callable[[], object], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return min(timeit.repeat(function, "gc.enable()", number=1, repeat=repeats, globals={"gc": gc}))
+
+
+def best_times(*functions: Callable[[], object], repeats: int = 3) -> list[float]:
+    """The functions take turns, so that a slow spell of the machine does not fall on one alone."""
+    rounds = [[best_time(function, 1) for function in functions] for _ in range(repeats)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ but a student's first is a target and has at least 100 answers, or all that ther
 import copy
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,13 +26,14 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.measuring import show
+import kqn_dist
+from benchmarks.measuring import Bench, show
 from benchmarks.rivals import pykt_module
 from kqn_dist.data.preparing import read_log
 from kqn_dist.data.reading.options import ReadOptions
 
 WINDOW, BATCH, EPOCHS, PATIENCE = 200, 32, 40, 3
-POINTS = {
+POINTS = {  # on assist2009, validation chooses the second of each
     "simpleKT": [
         {"d_model": 64, "n_blocks": 1, "dropout": 0.1, "rate": 0.002},
         {"d_model": 128, "n_blocks": 2, "dropout": 0.1, "rate": 0.001},
@@ -98,11 +99,14 @@ def auc(model: Any, log: Log, part: str) -> float:
     return 100 * roc_auc_score(*map(torch.cat, zip(*pairs, strict=True)))
 
 
-def train(kind: Any, log: Log, rate: float, **shape: Any) -> dict[str, float]:
+def train(
+    kind: Any, log: Log, rate: float, clock: Callable[[], float] = time.process_time, **shape: Any
+) -> dict[str, float]:
+    """`seconds` are those on `clock` until the best epoch has been validated."""
     torch.manual_seed(0)
     model = kind(log.skills, log.questions, num_attn_heads=4, final_fc_dim=256, **shape)
     optimiser, rng = torch.optim.Adam(model.parameters(), rate, fused=True), np.random.default_rng(0)
-    started, best, kept = time.process_time(), {"valid_auc": 0.0, "epoch": 0}, model
+    started, best, kept = clock(), {"valid_auc": 0.0, "epoch": 0}, model
     for epoch in range(1, EPOCHS + 1):
         for rows, targets in log.batches("train", rng):
             chances, penalty = predict(model.train(), rows)
@@ -113,12 +117,34 @@ def train(kind: Any, log: Log, rate: float, **shape: Any) -> dict[str, float]:
             optimiser.step()
         if (valid := auc(model, log, "valid")) > best["valid_auc"]:
             best, kept = (
-                {"valid_auc": valid, "epoch": epoch, "seconds": time.process_time() - started},
+                {"valid_auc": valid, "epoch": epoch, "seconds": clock() - started},
                 copy.deepcopy(model),
             )
         if epoch - best["epoch"] >= PATIENCE:
             break
     return best | {"test_auc": auc(kept, log, "test")}
+
+
+def race(bench: Bench) -> None:
+    """Both sides have all cores. `fit` starts from the raw file, and the peers from tensors, at their best point."""
+    file, fits, rows = bench.questions("assist2009"), [], []
+    kqn_dist.fit(bench.questions("algebra2005"), epochs=1)  # the imports, and numba's
+    for epochs in (1, 2, 3):
+        started = time.perf_counter()
+        valid = 100 * kqn_dist.fit(file, epochs=epochs).valid_auc
+        fits.append((time.perf_counter() - started, epochs, valid))
+    log = Log(file.parent, "assist2009")
+    torch.set_flush_denormal(True)
+    for model, points in POINTS.items():
+        best = train(
+            getattr(pykt_module(model.lower(), bench.pykt), model), log, clock=time.perf_counter, **points[1]
+        )
+        seconds, epochs, valid = next(fit for fit in fits if fit[2] >= best["valid_auc"])
+        theirs, ours = f"{best['valid_auc']:.2f}", f"{valid:.2f}"
+        rows.append([model, theirs, best["seconds"], ours, epochs, seconds, best["seconds"] / seconds])
+    torch.set_flush_denormal(False)
+    header = ["peer", "its best validation AUC", "seconds", "`fit`'s", "epochs", "seconds", "ratio"]
+    show("Time to accuracy on assist2009", header, rows)
 
 
 def main(

@@ -1,6 +1,6 @@
 """What kqn-dist is timed against."""
 
-import importlib.util
+import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -72,10 +72,8 @@ class Stock(nn.Module):
 class Pykt:
     """pyKT's own KQN class, on shuffled 200-step windows as pyKT feeds it."""
 
-    def __init__(
-        self, histories: Histories, skills: int, rnn: str, size: int, mlp: int = 0, dim: int = 0
-    ) -> None:
-        self.model = pykt_module("kqn").KQN(skills, dim or size, size, mlp or size, 0.4, rnn_type=rnn)
+    def __init__(self, clone: Path | None, histories: Histories, skills: int, rnn: str, size: int) -> None:
+        self.model = pykt_module("kqn", clone).KQN(skills, size, size, size, 0.4, rnn_type=rnn)
         self.optimiser = torch.optim.Adam(self.model.parameters())
         windows = [window for sequence in sequences_of(histories) for window in sequence.split(200)]
         windows = [windows[i] for i in np.random.default_rng(0).permutation(len(windows))]
@@ -99,15 +97,13 @@ class Pykt:
         return [self.forward(tokens) for tokens, _ in batches]
 
 
-def pykt_module(name: str, clone: Path | None = None) -> ModuleType:
-    """One file of pyKT's models, from a clone or the installed release.
+def pykt_module(name: str, clone: Path | None) -> ModuleType:
+    """One file of pyKT's models, from a clone: its release has no simpleKT.
 
     Importing the package itself would need all of pyKT's dependencies.
     """
     if clone is None:
-        if (package := importlib.util.find_spec("pykt")) is None:
-            raise SystemExit("pyKT is missing: pip install --no-deps -r benchmarks/requirements.txt")
-        clone = Path(package.origin).parents[1]
+        raise SystemExit("This suite needs --pykt, a clone of github.com/pykt-team/pykt-toolkit.")
     models = sys.modules.setdefault("pykt_models", ModuleType("pykt_models"))
     models.__path__ = [str(clone / "pykt/models")]
     return importlib.import_module(f"pykt_models.{name}")

@@ -9,9 +9,8 @@ import numpy as np
 import polars as pl
 import torch
 
-import kqn_dist
 from benchmarks import rivals
-from benchmarks.measuring import PAPER_SETS, Bench, best_time, in_process, show
+from benchmarks.measuring import PAPER_SETS, Bench, best_time, best_times, in_process, show
 from kqn_dist.core.batch import Histories
 from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.core.settings import Settings
@@ -78,8 +77,7 @@ class Case:
         return self.responses / best_time(function, repeats) / 1000
 
     def rates(self, *functions: Callable[[], object], repeats: int = 3) -> list[float]:
-        """The functions take turns, so that a slow spell of the machine does not fall on one alone."""
-        return np.max([[self.rate(f, 1) for f in functions] for _ in range(repeats)], axis=0).tolist()
+        return [self.responses / seconds / 1000 for seconds in best_times(*functions, repeats=repeats)]
 
 
 def machine_flops() -> float:
@@ -112,23 +110,26 @@ def kernels(bench: Bench) -> None:
         )
     header = ["data", "model", "training, k/s", "× stock", "of limit", "scoring, k/s", "× stock", "of limit"]
     show(f"Training and scoring (the machine multiplies matrices at {flops / 1e9:.0f} GFLOP/s)", header, rows)
-    usual = [row for row in ratios if row[0] != "20,000 skills"]
-    summaries = [
-        ("geometric mean, all cases", statistics.geometric_mean, ratios),
-        ("lowest, 20,000 skills aside", min, usual),
-    ]
+    groups = {"all": ratios} | {name: [row for row in ratios if row[0] == name] for name in sets}
     show(
-        "Against stock PyTorch",
-        ["", "training", "scoring"],
-        ([text, *(f(row[i] for row in some) for i in (1, 2))] for text, f, some in summaries),
+        "Against stock PyTorch: geometric mean (lowest) over both cells and three sizes",
+        ["data", "training", "scoring"],
+        (
+            [name, *(_mean_and_lowest([row[i] for row in some]) for i in (1, 2))]
+            for name, some in groups.items()
+        ),
     )
+
+
+def _mean_and_lowest(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.1f} ({min(ratios):.1f})"
 
 
 def pykt(bench: Bench) -> None:
     rows = []
     for name in list(PAPER_SETS)[:3]:
         case = Case(bench.paper(name), "lstm", 128)
-        rival = rivals.Pykt(case.histories, case.skills, "lstm", 128)
+        rival = rivals.Pykt(bench.pykt, case.histories, case.skills, "lstm", 128)
         some = rival.batches[:5]  # all batches have one shape, and so one cost
         theirs = [
             case.rate(partial(f, some), 2) * len(some) / len(rival.batches)
@@ -178,47 +179,4 @@ def portability(bench: Bench) -> None:
     show("Without AVX-512 (ASSIST2009, LSTM 128)", ["", "training, × stock", "scoring, × stock"], rows)
     show(
         "Memory", ["", "GB"], [["a process that trains that model", in_process(train_only, file).largest_gb]]
-    )
-
-
-def python(bench: Bench) -> None:
-    rows = []
-    for students, size in itertools.product((30, 20_000), (128, 32)):
-        frame = pl.concat(simulation.simulate(students, 110, seed=12))
-        case = Case(frame, "lstm", size)
-        model = kqn_dist.Model(case.saved)
-        methods = [partial(method, frame) for method in (model.predict, model.mastery, model.evaluate)]
-        stock, *rates = case.rates(case.stock()[1], *methods, repeats=5)
-        rows.append([f"{students:,} students, LSTM {size}", rates[0], rates[0] / stock, *rates[1:]])
-    show(
-        "Python functions on a Polars frame, conversion included",
-        ["", "`predict`, k/s", "× stock", "`mastery`, k/s", "`evaluate`, k/s"],
-        rows,
-    )
-
-    student, stock = (
-        kqn_dist.Model(untrained(110, "lstm", 128)[2]).student(),
-        rivals.Stock(110, "lstm", 128).eval(),
-    )
-    cell, state, vectors = (
-        torch.nn.LSTMCell(32, 128),
-        (torch.zeros(128), torch.zeros(128)),
-        stock.vectors().detach(),
-    )
-
-    def ours() -> None:
-        for _ in range(2000):
-            student.update("k7", True)
-            student.probabilities()
-
-    @torch.inference_mode()
-    def plain() -> None:
-        for _ in range(2000):
-            (vectors @ stock.knowledge[1](cell(stock.embedding.weight[13], state)[0])).sigmoid()
-
-    times = [best_time(function) / 2000 * 1e6 for function in (ours, plain)]
-    show(
-        "One answer, then all 110 skills (LSTM 128)",
-        ["ours, µs", "plain PyTorch, µs", "ratio"],
-        [[*times, times[1] / times[0]]],
     )

@@ -23,7 +23,7 @@ UNITS = 64
 TRUSTED_RESPONSES = 40
 """A skill with this many training answers is trusted by half. With far fewer, it stays near its prior."""
 
-_QUESTION_GAIN = 0.3  # a question's rows have few answers to learn from, so they move slowly
+QUESTION_GAIN = 0.3  # a question's rows have few answers to learn from, so they move slowly
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Context(nn.Module):
 
     def input_rows(self) -> list[Tensor]:
         """The rows that follow the responses' own: one a feature, then two a question."""
-        questions = _QUESTION_GAIN * self.question_inputs
+        questions = QUESTION_GAIN * self.question_inputs
         return [self.feature_inputs, questions.view(-1, self.feature_inputs.shape[1])]
 
 

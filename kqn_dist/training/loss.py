@@ -20,7 +20,7 @@ LATER_SHARE, MOVE_SHARE = 0.5, 0.25
 """Of attempts, those that get these terms in a step. Their weights make up for the others."""
 
 _MASK_STARTS = 4096
-_FREE_MOVE = 0.005  # of probability: a smaller move in the wrong direction costs nothing
+FREE_MOVE = 0.005  # of probability: a smaller move in the wrong direction costs nothing
 
 
 def dropout_masks(settings: Settings, rng: np.random.Generator) -> Floats:
@@ -108,7 +108,7 @@ class Terms(NamedTuple):
         if not moves:
             return softplus(against).dot(weights)
         predicted, before, after = against.split([len(weights), moves, moves])
-        wrong_way = (after.sigmoid() - before.sigmoid() - _FREE_MOVE).relu()
+        wrong_way = (after.sigmoid() - before.sigmoid() - FREE_MOVE).relu()
         return torch.add(softplus(predicted).dot(weights), wrong_way.sum(), alpha=self.move_weight)
 
 
