@@ -126,7 +126,7 @@ def train(
 
 
 def race(bench: Bench) -> None:
-    """Both sides have all cores. `fit` starts from the raw file, and the peers from tensors, at their best point."""
+    """All have all cores. `fit` starts from the raw file, and a peer from tensors, at its best point."""
     file, fits, rows = bench.questions("assist2009"), [], []
     kqn_dist.fit(bench.questions("algebra2005"), epochs=1)  # the imports, and numba's
     for epochs in (1, 2, 3):

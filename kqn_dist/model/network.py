@@ -122,7 +122,7 @@ class Network(nn.Module):
             bias = self.answer_rows if bias is None else self.answer_rows + bias
         if self.projection is not None and vectors is not None:
             shared = [] if bias is None else [(bias.expand(2, -1).flatten(), None)]
-            table = table + dense(vectors, VECTOR_GAIN * self.projection, shared)[0]
+            table = dense(vectors, VECTOR_GAIN * self.projection, shared)[0].add_(table)
         elif bias is not None:
             table = table.view(len(table), 2, -1) + bias
         return table.view(-1, self.input_size)

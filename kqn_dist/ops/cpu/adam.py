@@ -84,7 +84,7 @@ def advance(
                 prefetch(pointer(table.weights), j)
                 prefetch(pointer(table.means), j)
                 prefetch(pointer(table.squares), j)
-                if averaged:  # also on a read, which a step follows
+                if averaged and not read:
                     prefetch(pointer(table.average), j)
         row = rows[place]
         weights, means, squares = table.weights[row], table.means[row], table.squares[row]
