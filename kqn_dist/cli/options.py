@@ -27,6 +27,14 @@ ModelName = Annotated[
     ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result in --out.")]
+GpusPerWorker = Annotated[
+    float,
+    Option(
+        min=0,
+        help="Run the model on GPUs: 1 for each worker, or a fraction to share one.",
+        rich_help_panel="Cluster",
+    ),
+]
 
 _READING = {
     "layout": "The layout, where it is not recognised: see docs/inputs.md.",

@@ -106,3 +106,17 @@ def require_cpu() -> None:
         autoscaler = Autoscaler()
         if not (autoscaler.may_add_nodes and autoscaler.request(worker, 1, 1)):
             raise InputError("The cluster has no node with a CPU, and cannot start one. Add a worker node.")
+
+
+def gpu_workers(gpus: float, wanted: int) -> int:
+    """How many of `wanted` workers are worth asking for. Waits until some node can hold one."""
+    worker, autoscaler = _worker(1, gpus), Autoscaler()
+    room = _slots(live_nodes(), worker)
+    if autoscaler.may_add_nodes and (room or autoscaler.request(worker, 1, 1)):
+        return wanted
+    if not room:
+        raise InputError(
+            f"The cluster has no node with {describe(worker)}, and cannot start one. "
+            "Add a GPU node, or leave out --gpus-per-worker."
+        )
+    return min(room, wanted)

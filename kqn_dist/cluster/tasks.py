@@ -1,5 +1,6 @@
 """Running a function over items on the cluster."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,14 +9,16 @@ import ray
 from ray.exceptions import RayTaskError
 
 from kqn_dist.cluster.placement import require_cpu
-from kqn_dist.core.errors import InputError, KqnError
+from kqn_dist.core.errors import KqnError
 
 A = TypeVar("A")
 B = TypeVar("B")
 
+RETRIES = 5  # of a task whose worker is lost
+
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """Raise a worker's own error where it says what is wrong, not Ray's wrapping of it."""
     try:
         yield
@@ -25,7 +28,7 @@ def _plain_errors() -> Iterator[None]:
         raise
 
 
-@ray.remote(max_retries=5)
+@ray.remote(max_retries=RETRIES)
 def _call(function: Callable[[Any], Any], item: Any) -> Any:
     return function(item)
 
@@ -35,34 +38,32 @@ def spread(function: Callable[[A], B], items: Iterable[A], cpus: int = 1) -> Ite
     require_cpu()
     shared = ray.put(function)
     pending = [_call.options(num_cpus=cpus).remote(shared, item) for item in items]
-    with _plain_errors():
+    with plain_errors():
         for result in pending:
             yield ray.get(result)
 
 
-def over_shards(function: Callable[[int], object], shards: list[int]) -> Iterator[None]:
-    """Run `function` on each shard as a Ray Data job, yielding as each ends.
+def over_shards(function: Callable[[int], B], shards: list[int]) -> Iterator[B]:
+    """An ordered `map` over shards, as a Ray Data job.
 
-    Workers read and write the shards themselves, so only shard numbers pass through Ray.
+    Workers read and write the shards themselves, so only shard numbers and results pass through Ray.
     """
-    if not shards:  # Ray Data refuses a job of no blocks
-        return
     import ray.data
 
     require_cpu()
     shared = ray.put(function)
 
-    def work(row: dict[str, Any]) -> dict[str, Any]:
+    def work(row: dict[str, Any]) -> dict[str, bytes]:
+        outcome: object
         try:
-            ray.get(shared)(int(row["shard"]))
-        except KqnError as error:
-            return {"status": error.exit_status, "message": str(error)}
-        except OSError as error:
-            return {"status": 1, "message": str(error)}
-        return {"status": 0, "message": ""}
+            outcome = ray.get(shared)(int(row["shard"]))
+        except (KqnError, OSError) as error:  # which Ray Data would wrap, and log with its traceback
+            outcome = error if isinstance(error, KqnError) else KqnError(str(error))
+        return {"outcome": pickle.dumps(outcome)}
 
     job = ray.data.from_items([{"shard": shard} for shard in shards], override_num_blocks=len(shards))
+    job.context.execution_options.preserve_order = True
     for row in job.map(work).iter_rows():
-        if row["status"]:
-            raise (InputError if row["status"] == InputError.exit_status else KqnError)(row["message"])
-        yield None
+        if isinstance(outcome := pickle.loads(row["outcome"]), KqnError):
+            raise outcome
+        yield outcome

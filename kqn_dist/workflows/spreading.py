@@ -6,8 +6,10 @@ from typing import TypeVar
 
 import torch
 
+from kqn_dist.cluster.session import LOCAL
 from kqn_dist.core.devices import Movable, choose_device
-from kqn_dist.data.threads import in_threads
+from kqn_dist.core.errors import InputError
+from kqn_dist.scoring.threads import a_shard_a_core
 from kqn_dist.workflows.context import Context
 
 Job = TypeVar("Job", bound=Movable)
@@ -16,11 +18,25 @@ Result = TypeVar("Result")
 RAY_EFFORT = 10_000_000
 """Fewer responses through the network than this are done in this process sooner than Ray could start."""
 
+_LEAST_GPUS = 0.01
+
 
 def require_gpus(context: Context, gpus: float) -> None:
     """Refuse a `--gpus-per-worker` that can never be met, before any work is done."""
-    if gpus and context.address is None:
-        choose_device("cuda")
+    if not gpus:
+        return
+    if not _LEAST_GPUS <= gpus <= 1:
+        raise InputError(
+            f"--gpus-per-worker is 1, a fraction from {_LEAST_GPUS} to share a GPU, or 0 for CPUs."
+        )
+    if context.address in (None, LOCAL):  # which is known without starting Ray
+        _gpu("This machine")
+        return
+    context.connect()
+    from kqn_dist.cluster.placement import gpu_workers
+
+    context.progress.stage("Waiting for a GPU")
+    gpu_workers(gpus, 1)
 
 
 def map_shards(
@@ -32,17 +48,23 @@ def map_shards(
     context: Context,
 ) -> Iterator[Result]:
     """`work(job, shard)` for each shard, in order. `effort` is that of them all, as in `RAY_EFFORT`."""
-    if shards and (gpus or context.address is not None or effort >= RAY_EFFORT):
-        context.connect()
-        from kqn_dist.cluster.tasks import over_shards
+    if not shards or not (gpus or context.address is not None or effort >= RAY_EFFORT):
+        return a_shard_a_core(partial(work, job), shards)
+    context.connect()
+    from kqn_dist.cluster import gpu_pool, tasks
 
-        return over_shards(partial(work, job), shards)  # type: ignore[return-value]
-    if len(shards) <= 1:
-        return map(partial(work, job), shards)
-    return in_threads(partial(_on_one_core, work, job), shards)
+    if gpus:
+        return gpu_pool.over_shards(partial(_on_gpu, work, job), shards, gpus)
+    return tasks.over_shards(partial(work, job), shards)
 
 
-def _on_one_core(work: Callable[[Job, int], Result], job: Job, shard: int) -> Result:
-    """With a shard for each core, threads within a shard would only spin."""
-    torch.set_num_threads(1)
-    return work(job, shard)
+def _on_gpu(work: Callable[[Job, int], Result], job: Job) -> Callable[[int], Result]:
+    """Called once in each actor, to which Ray shows one GPU."""
+    return partial(work, job.to(_gpu("A GPU worker")))
+
+
+def _gpu(where: str) -> torch.device:
+    try:
+        return choose_device("cuda")
+    except InputError as error:
+        raise InputError(f"{where} cannot meet --gpus-per-worker. {error}") from None

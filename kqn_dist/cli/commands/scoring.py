@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from kqn_dist.cli.options import Inputs, ModelName, Overwrite, Result, framed
+from kqn_dist.cli.options import GpusPerWorker, Inputs, ModelName, Overwrite, Result, framed
 from kqn_dist.core.errors import InputError
 
 
@@ -73,6 +73,7 @@ def score(
         Literal["parquet", "csv"], Option("--format", help="csv suits small populations.")
     ] = "parquet",
     overwrite: Overwrite = False,
+    gpus_per_worker: GpusPerWorker = 0,
 ) -> Result:
     """Write every student's probability of answering every skill correctly."""
     if changed_only and not earlier:
@@ -111,5 +112,7 @@ def score(
         recommend_items=recommend_items or 0,
         thresholds=Thresholds(**{name: value for name, value in given.items() if value is not None}),
     )
-    request = scoring.Request(inputs, options, model, out, wanted, earlier, overwrite, groups)
+    request = scoring.Request(
+        inputs, options, model, out, wanted, earlier, overwrite, groups, gpus_per_worker
+    )
     return scoring.score(request, context).shown()
