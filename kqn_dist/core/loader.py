@@ -33,8 +33,11 @@ class HistoryLoader:
 
     def __iter__(self) -> Iterator[Histories]:
         """All students, in stored order, a chunk at a time."""
-        for window in self.windows():
-            yield from window.chunks(CHUNK)
+        if sum(self.sizes) <= WINDOW:
+            yield from self._whole.chunks(CHUNK)
+        else:
+            for shard in range(len(self.sizes)):
+                yield from self.read(shard).chunks(CHUNK)
 
     def map(self, function: Callable[[Histories], Histories]) -> "HistoryLoader":
         return replace(self, read=partial(_mapped, self.read, function))

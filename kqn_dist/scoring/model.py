@@ -16,26 +16,14 @@ from kqn_dist.data import model_input, moments
 from kqn_dist.data.dataset import Dataset
 from kqn_dist.data.preparing import read_log
 from kqn_dist.data.reading.options import ReadOptions
+from kqn_dist.data.temporary import temporary_dataset
 from kqn_dist.model.saved import SavedModel
+from kqn_dist.scoring import measuring
 from kqn_dist.scoring.practice import Thresholds
 from kqn_dist.scoring.questions import QuestionBank
 from kqn_dist.scoring.scorer import Scorer, choose_skills, plain_frame
 from kqn_dist.scoring.student import LiveModel, Student
 from kqn_dist.storage.locations import Location
-from kqn_dist.training import evaluation
-
-
-def evaluate(model: SavedModel, dataset: Dataset) -> dict[str, Any]:
-    """The measures of `kqn-dist evaluate`."""
-    unknown = dataset.unknown_responses(model.skill_ids)
-    students = model_input.loader(dataset, model.skill_ids, context=model.questions is not None)
-    predictions = evaluation.predict(model.network, students.map(model.annotate))
-    measures = evaluation.summarise(predictions)
-    if not measures["targets"]:
-        raise InputError("No student has a second attempt, so there is nothing to evaluate.")
-    if measures["auc"] is None:
-        raise InputError("The answers to predict are all correct or all wrong, so AUC is undefined.")
-    return measures | evaluation.slices(predictions, model.skill_ids) | {"unknown_skill_responses": unknown}
 
 
 class Model:
@@ -93,7 +81,8 @@ class Model:
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         claim_threads()
-        return evaluate(self.saved, read_log(data, ReadOptions.of(options)))
+        with temporary_dataset(data, ReadOptions.of(options)) as dataset:
+            return measuring.evaluate(self.saved, dataset)
 
     def skill_vectors(self) -> pl.DataFrame:
         return pl.DataFrame({"skill_id": self.skill_ids, "vector": self.saved.skill_vectors})

@@ -1,4 +1,6 @@
-"""A network's AUC and log loss on the validation students, after each epoch."""
+"""A network's AUC and log loss on the validation students, after each epoch and in bounded memory."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.model.network import Network
 from kqn_dist.model.targets import Targets
 from kqn_dist.training import metrics
+from kqn_dist.training.histograms import MOST_CELLS, Histogram
 from kqn_dist.training.workers import WorkerGroup
 
 
@@ -16,25 +19,30 @@ def validate(
     network: Network, students: HistoryLoader, group: WorkerGroup
 ) -> tuple[float | None, float | None]:
     """The AUC and the log loss, alike on every worker. The loss is not finite if the network has diverged."""
-    logits, answers = [], []
+    histogram, sums = Histogram(), np.zeros(2)
     for chunk in students:
         mine, _ = group.share(chunk)
         targets, correct = Targets.scored(mine)
-        logits.append(targets.pool(network(mine, targets.queries)[0]))
-        answers.append(correct)
-    pooled = _pool(group, torch.cat(logits).cpu().numpy())
-    correct = _pool(group, np.concatenate(answers, dtype=np.float32)) > 0
-    return metrics.auc(pooled, correct), metrics.log_loss(pooled, correct)
+        logits = targets.pool(network(mine, targets.queries)[0]).cpu().numpy()
+        histogram.add(logits, correct)
+        sums += metrics.losses(logits, correct).sum(dtype=np.float64), len(logits)
+    if group.size > 1:
+        histogram, sums = _merged(histogram.settle(), group), _added_up(sums, group)
+    loss, count = sums.tolist()
+    return histogram.aucs()[0], loss / count if count else None
 
 
-def _pool(group: WorkerGroup, values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Every worker's values, end to end."""
-    if group.size == 1:
-        return values
-    counts = torch.zeros(group.size, dtype=torch.int64, device=group.device)
-    counts[group.rank] = len(values)
-    group.add_up(counts)
-    pooled = torch.zeros(int(counts.sum()), device=group.device)
-    pooled.split(counts.tolist())[group.rank].copy_(torch.as_tensor(values))
-    group.add_up(pooled)
-    return pooled.cpu().numpy()
+def _merged(own: Histogram, group: WorkerGroup) -> Histogram:
+    """Every worker's histogram in one. Each fills its own row of a table of zeros."""
+    table, whole = np.zeros((group.size, 2, MOST_CELLS), np.int64), Histogram()
+    table[group.rank, :, : len(own.cells)] = own.cells, own.counts
+    whole.surplus = _added_up(own.surplus, group)
+    for cells, counts in _added_up(table, group):
+        whole.add_counts(cells[counts > 0], counts[counts > 0])
+    return whole
+
+
+def _added_up(values: NDArray[Any], group: WorkerGroup) -> NDArray[Any]:
+    total = torch.tensor(values.ravel(), device=group.device)
+    group.add_up(total)
+    return np.asarray(total.cpu().numpy()).reshape(values.shape)

@@ -2,7 +2,7 @@
 
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,17 @@ from kqn_dist.core.errors import InputError
 from kqn_dist.data import splitting
 from kqn_dist.data.moments import to_text
 from kqn_dist.data.reading.options import ReadOptions
-from kqn_dist.scoring import model as measuring
+from kqn_dist.scoring.measuring import Evaluation, Tallies
 from kqn_dist.storage.locations import Location
 from kqn_dist.storage.manifests import to_json
 from kqn_dist.tracking import runs
 from kqn_dist.tracking.models import model_label
 from kqn_dist.tracking.store import Store
-from kqn_dist.workflows.comparing import compare, find_leak, with_provenance
+from kqn_dist.workflows.comparing import comparison, find_leak, with_provenance
 from kqn_dist.workflows.context import Context
 from kqn_dist.workflows.lineage import dataset_record
 from kqn_dist.workflows.models import find_model
+from kqn_dist.workflows.spreading import map_shards, require_gpus
 
 
 def evaluate(
@@ -30,6 +31,7 @@ def evaluate(
     context: Context,
     since: int | None = None,
     against: str | None = None,
+    gpus: float = 0.0,
 ) -> dict[str, Any]:
     from kqn_dist.analysis.figures import calibration_figure, save_figure
 
@@ -37,11 +39,13 @@ def evaluate(
     store, named, other = Store(), find_model(model), None
     if against is not None:
         named, other = with_provenance(named, store), with_provenance(find_model(against), store)
+    require_gpus(context, gpus)
     test = context.dataset(inputs, options)
     params, notices = {"model": named.uri, "fingerprint": test.fingerprint}, []
     if since is not None:
         test, params["since"] = splitting.latest(test, since, "--since"), to_text(since)
-    context.progress.stage("Evaluating")
+    unknown = test.unknown_responses(named.model.skill_ids)
+    context.progress.stage("Looking for training answers")
     for each in filter(None, (named, other)):
         if leak := find_leak(each.model, test):
             notices.append(leak.explained(each.uri, "--since"))
@@ -49,12 +53,15 @@ def evaluate(
         raise InputError(" ".join(["--against cannot compare.", *notices]))
     for notice in notices:
         context.progress.note(notice)
-    measures = measuring.evaluate(named.model, test)
+    job = Evaluation(named.model, test, None if other is None else other.model)
+    tallies = job.merged(_tallies(job, gpus, context))
+    measures = job.measures(tallies)
+    measures["unknown_skill_responses"] = unknown
     metrics = dict(measures)
     if other is not None:
-        comparison = compare(named.model, other, test)
-        measures["against"], params["against"] = to_json(comparison), other.uri
-        metrics |= comparison.metrics()
+        compared = comparison(named.model, other, tallies)
+        measures["against"], params["against"] = to_json(compared), other.uri
+        metrics |= compared.metrics()
     context.progress.stage("Logging to MLflow")
     data = dataset_record(inputs, test, "evaluation")
     models = " against ".join(model_label(each.uri) for each in (named, other) if each)
@@ -68,3 +75,11 @@ def evaluate(
         (Location.of(scratch) / "measures.json").write_json(measures)
         runs.log_folder(store, run_id, Path(scratch), None)
     return measures | {"model": named.uri, "run_id": run_id, "since": params.get("since"), "notices": notices}
+
+
+def _tallies(job: Evaluation, gpus: float, context: Context) -> Iterator[Tallies]:
+    parts = map_shards(Evaluation.tally_shard, job, job.shards, job.effort, gpus, context)
+    context.progress.stage("Evaluating", len(job.shards))
+    for part in parts:
+        context.progress.advance()
+        yield part

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from kqn_dist.cli.options import Inputs, ModelName, Result, framed
+from kqn_dist.cli.options import GpusPerWorker, Inputs, ModelName, Result, framed
 from kqn_dist.core.errors import InputError
 
 
@@ -115,6 +115,7 @@ def evaluate(
     against: Annotated[
         str | None, Option(metavar="MODEL", help="Compare with this model, on the same answers.")
     ] = None,
+    gpus_per_worker: GpusPerWorker = 0,
 ) -> Result:
     """Measure how well a model predicts a log."""
     from kqn_dist.data.moments import to_seconds
@@ -122,7 +123,7 @@ def evaluate(
     moment = None if since is None else to_seconds(since, "--since")
     from kqn_dist.workflows import evaluating
 
-    return evaluating.evaluate(inputs, options, model, context, moment, against)
+    return evaluating.evaluate(inputs, options, model, context, moment, against, gpus_per_worker)
 
 
 def ui(port: Annotated[int, Option(min=1, max=65535, help="The port, on loopback.")] = 5000) -> None:

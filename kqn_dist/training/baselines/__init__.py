@@ -6,14 +6,12 @@ Each is a function from training students and the number of skills to a `Predict
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from kqn_dist.core.batch import Histories
 from kqn_dist.core.loader import HistoryLoader
-from kqn_dist.training import metrics
 from kqn_dist.training.baselines import bkt, irt, logistic
 from kqn_dist.training.baselines.predictors import Predictor, scored_logits, skill_mean
 from kqn_dist.training.evaluation import held_out
+from kqn_dist.training.histograms import Histogram
 
 Fit = Callable[[Histories, int], Predictor]
 
@@ -37,11 +35,10 @@ def baseline_aucs(train: HistoryLoader, test: HistoryLoader, skills: int) -> dic
 
 
 def _auc(test: HistoryLoader, predict: Predictor) -> float | None:
-    logits, answers = [], []
+    histogram = Histogram()
     for chunk in test:
         if chunk.responses:
             own, firsts = scored_logits(predict, chunk)
             tested = held_out(chunk)[firsts]
-            logits.append(own[tested])
-            answers.append(chunk["correct"][firsts[tested]])
-    return metrics.auc(np.concatenate(logits), np.concatenate(answers))
+            histogram.add(own[tested], chunk["correct"][firsts[tested]])
+    return histogram.aucs()[0]
