@@ -206,6 +206,23 @@ def test_numbers_that_restart_in_each_export_drop_no_row(models, model, days, re
     assert sorted(given.cast(pl.Int64)) == sorted(export[restarting])
 
 
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_quiz_that_goes_on_is_a_repeat_only_if_the_export_covers_its_moment(models, model, repeats):
+    def quiz(student, answers):
+        return [(student, f"k{skill}", int(correct), T) for skill, correct in answers.split()]
+
+    def log(rows):
+        return pl.DataFrame(rows, [*ANSWER, "timestamp"], orient="row")
+
+    begun, other = quiz("a", "21 11"), quiz("b", "10 10 21 30 31 20")
+    rest = quiz("a", "30 11 21 30 20 10 10 11")  # which holds the first two answers by chance
+    night(models["lstm"], log(begun + other))
+    result = night(models["lstm"], log(rest + other * repeats))
+    assert result["replayed_responses"] == (8 if repeats else 0)
+    if not repeats:
+        assert_scored(model, log(begun + other + rest))
+
+
 def test_renumbered_exports_may_overlap_where_times_are_to_the_second(models, model, days):
     for window in ([0], [0, 1], [1, 2]):
         export = days.filter(pl.col("day").is_in(window)).sort("student_id", "timestamp")

@@ -224,15 +224,18 @@ def _overlaps(old: pl.DataFrame, new: pl.DataFrame, step: int) -> bool:
     share = moments.select(whole=whole.mean(), nested=nested.mean(), orderly=orderly.mean()).row(
         0, named=True
     )
+    # As an export of all rows from some time on has them.
+    since_first = len(recent.filter(pl.col("moment") >= moments["moment"].min()))
+    covers = len(pairs) >= _NEARLY_ALL * since_first
     if step < MINUTE:
         all_repeated = len(pairs) >= max(_NEARLY_ALL * len(moments["new"].explode()), _BEYOND_CHANCE)
-        most = 0.5 if len(moments) < _BEYOND_CHANCE else 0.75  # the others may have gained late rows
-        return bool(share["whole"] >= most or share["orderly"] == 1 or all_repeated)
+        if len(moments) >= _BEYOND_CHANCE:
+            mostly_whole = share["whole"] >= 0.75  # the others may have gained late rows
+        else:  # many new rows may hold a few old ones by chance
+            mostly_whole = share["whole"] >= 0.5 and (covers or share["orderly"] >= 0.5)
+        return bool(mostly_whole or share["orderly"] == 1 or all_repeated)
     if not has_lookalikes:
         return bool(share["nested"] >= 0.5)
     if share["nested"] < _NEARLY_ALL or share["orderly"] < 0.5:
         return False
-    since_first = len(recent.filter(pl.col("moment") >= moments["moment"].min()))
-    return bool(
-        moments.filter(orderly)["twins"].sum() >= _BEYOND_CHANCE or len(pairs) >= _NEARLY_ALL * since_first
-    )
+    return bool(moments.filter(orderly)["twins"].sum() >= _BEYOND_CHANCE or covers)
