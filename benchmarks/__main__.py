@@ -22,7 +22,7 @@ SUITES = {
             peers.race,
         ),
         *(commands.commands, commands.models, reporting.mantel, reporting.reports),
-        *(preparing.prepare, preparing.extremes),
+        *(preparing.prepare, preparing.shapes, preparing.extremes),
         *(population.population, population.classroom, population.student, population.tables),
         *(searching.workers, searching.grid),
     )
