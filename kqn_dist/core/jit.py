@@ -17,7 +17,7 @@ _MODEL = [*_OPS, "ops/cpu/kernels", "ops/cpu/layers", "model/features", "model/r
 _BUILT_ON = {
     "kqn_dist.ops.cpu": _OPS,
     "kqn_dist.model": _MODEL,
-    "kqn_dist.scoring": [*_MODEL, "model/context", "model/mastery", "core/hashing"],
+    "kqn_dist.scoring": [*_MODEL, "model/context", "model/mastery", "core/batch", "core/hashing"],
     "kqn_dist.training.difficulty": ["ops/cpu/simd"],
     "kqn_dist.data": ["core/hashing", "data/intrinsics"],
     "kqn_dist": ["core/hashing"],

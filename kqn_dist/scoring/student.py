@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from kqn_dist.core.batch import Codes, Floats
+from kqn_dist.core.batch import Codes, Floats, tokens_of
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.forking import avoid_inherited_threads
+from kqn_dist.core.jit import compiled
 from kqn_dist.data import model_input, moments
 from kqn_dist.data.moments import Moment
 from kqn_dist.data.reading.cells import as_seen
@@ -21,6 +22,7 @@ from kqn_dist.model.features import NO_TIME
 from kqn_dist.model.mastery import Asked, Readout, mastery_logits, question_logits
 from kqn_dist.model.questions import keys_of
 from kqn_dist.model.saved import SavedModel
+from kqn_dist.ops.cpu import kernels
 from kqn_dist.ops.cpu.fused import Stepper
 from kqn_dist.scoring.states import MARK_SIZE, mark_of
 
@@ -42,13 +44,6 @@ class Question(NamedTuple):
     slot: np.int32 = np.int32(0)
 
 
-class Attempt(NamedTuple):
-    """An attempt's skills that the model knows, in the order that a log has them. They may be shared."""
-
-    codes: Codes
-    tokens: tuple[Codes, Codes]  # after a wrong answer, and after a correct one
-
-
 class LiveModel:
     """A model's tables, ready for single students. All of its students share them."""
 
@@ -57,7 +52,7 @@ class LiveModel:
         self.saved = saved.to(torch.device("cpu"))
         tables, context = self.saved.network.freeze(), self.saved.network.context
         self.stepper, self.readout = Stepper(tables.weights), Readout.of(tables)
-        self.priors = None if context is None else context.host_priors
+        self.priors = np.empty(0, np.float32) if context is None else context.host_priors
         self.mark = mark_of(saved.digest)
         self.question = lru_cache(maxsize=2**16, typed=True)(self._question)
         self._one_skill = lru_cache(maxsize=2**16, typed=True)(self._attempt)
@@ -69,15 +64,15 @@ class LiveModel:
     def __deepcopy__(self, _: object) -> "LiveModel":
         return self
 
-    def attempt(self, skills: Skills) -> Attempt:
+    def attempt(self, skills: Skills) -> Codes:
+        """Those of an attempt's skills that the model knows, in a log's order. The array may be shared."""
         if isinstance(skills, str) or not isinstance(skills, Iterable):
             return self._one_skill(skills)
         return self._attempt(*skills)
 
-    def _attempt(self, *skills: Id) -> Attempt:
+    def _attempt(self, *skills: Id) -> Codes:
         known = self._codes.keys() & {as_seen(id_text(skill)) for skill in skills}
-        codes = np.array([self._codes[skill] for skill in sorted(known, key=natural)], np.int32)
-        return Attempt(codes, (2 * codes, 2 * codes + 1))
+        return np.array([self._codes[skill] for skill in sorted(known, key=natural)], np.int32)
 
     def _question(self, item: Id | None) -> Question:
         if (known := self.saved.questions) is None or item is None:
@@ -106,7 +101,6 @@ class Student:
         if state is not None:
             recurrent, self._record = split_state(model.saved, state)
             self._recurrent[:] = recurrent.reshape(self._recurrent.shape)
-        self._offsets = np.array([0, len(self._record)])  # as in `Records`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Student, (self._model, self.state)
@@ -121,34 +115,85 @@ class Student:
         """Take in one attempt. Gives the number of its skills that the model knows; it skips others."""
         if correct not in (0, 1):
             raise InputError(f"An answer is true or false, not {correct!r}.")
-        model, now = self._model, _seconds(time)
-        codes, tokens = model.attempt(skills)
-        if model.priors is None:
-            model.stepper.step(self._row, tokens[bool(correct)][:, None], None)
-        else:
-            key, difficulty, _, slot = model.question(item)
-            self._record, given = records.absorb_attempt(
-                self._record, codes, bool(correct), now, key, model.priors, difficulty
-            )
-            self._offsets[1], slots = len(self._record), np.array([slot] * len(codes), np.int32)
-            inputs = input_rows_of(tokens[bool(correct)], slots, given, len(model.priors))
-            model.stepper.step(self._row, *inputs)
+        model, now, right = self._model, _seconds(time), bool(correct)
+        codes, (inputs, panels, bias) = model.attempt(skills), model.stepper.operands
+        key, difficulty, _, slot = model.question(item)
+        self._record = _advance(
+            inputs,
+            panels,
+            bias,
+            model.priors,
+            self._row,
+            self._record,
+            codes,
+            right,
+            now,
+            key,
+            difficulty,
+            slot,
+        )
         return len(codes)
 
     def probabilities(self, time: Moment | None = None) -> Floats:
         """Of a typical question of every skill, in the order of `Model.skill_ids`."""
-        logits = mastery_logits(self._model.readout, self._h, self._offsets, self._record, _seconds(time))
-        return expit(logits[0])  # type: ignore[no-any-return]
+        return _probabilities(*self._model.readout, self._h, self._record, _seconds(time))
 
     def probability(self, skills: Skills, item: Id | None = None, time: Moment | None = None) -> float | None:
         """Of a correct next attempt at a skill or a set of skills. None if the model knows none."""
         model, now = self._model, _seconds(time)
-        if not len(codes := model.attempt(skills).codes):
+        if not len(codes := model.attempt(skills)):
             return None
         question: list[Any] = [np.array([value] * len(codes)) for value in model.question(item)]
         asked = Asked(np.zeros(len(codes), np.int32), codes, *question)
-        logits = question_logits(model.readout, self._h, self._offsets, self._record, now, asked)
+        offsets = np.array([0, len(self._record)])
+        logits = question_logits(model.readout, self._h, offsets, self._record, now, asked)
         return float(expit(sum(logits.tolist()) / len(codes)))
+
+
+# Entering compiled code costs more than the arithmetic. So a method enters once, and passes no tuples.
+@compiled()
+def _advance(
+    inputs: Floats,
+    panels: Floats,
+    bias: Floats,
+    priors: Floats,
+    row: Floats,
+    record: Floats,
+    codes: Codes,
+    correct: bool,
+    time: int,
+    key: np.int32,
+    difficulty: np.float32,
+    slot: np.int32,
+) -> Floats:
+    """Take an attempt into `row`, and give the record after it. A model without `priors` keeps none."""
+    tokens = tokens_of(codes, np.full(len(codes), correct))
+    if len(priors):
+        record, features = records.absorb_attempt(record, codes, correct, time, key, priors, difficulty)
+        rows, coefficients = input_rows_of(tokens, np.full(len(codes), slot), features, len(priors))
+    else:
+        rows, coefficients = tokens.reshape(-1, 1), np.empty((0, 0), np.float32)
+    kernels.step(inputs, panels, bias, row, rows, coefficients)
+    return record
+
+
+@compiled(error_model="numpy")
+def _probabilities(
+    rows: Floats,
+    panels: Floats,
+    features: Floats,
+    skill_rows: Floats,
+    question_rows: Floats,
+    column_of: Codes,
+    h: Floats,
+    record: Floats,
+    now: int,
+) -> Floats:
+    readout, one = Readout(rows, panels, features, skill_rows, question_rows, column_of), np.float32(1)
+    chances: Floats = mastery_logits(readout, h, np.array([0, len(record)]), record, now)[0]
+    for skill, logit in enumerate(chances):
+        chances[skill] = one / (one + np.exp(-logit))
+    return chances
 
 
 def split_state(model: SavedModel, state: Floats | bytes) -> tuple[Floats, Floats]:

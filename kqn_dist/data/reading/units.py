@@ -18,7 +18,10 @@ _EPOCH_RANGES = {
 
 def epoch_unit(number: float) -> str | None:
     """The unit in which `number` is a plausible time since 1970."""
-    return next((unit for unit, (low, high) in _EPOCH_RANGES.items() if low <= number < high), None)
+    for unit, (low, high) in _EPOCH_RANGES.items():
+        if low <= number < high:
+            return unit
+    return None
 
 
 def epoch_units(numbers: pl.Series, low: int, high: int) -> frozenset[str | None]:

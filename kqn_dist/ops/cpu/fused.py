@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kqn_dist.core.batch import Codes, Floats
+from kqn_dist.core.batch import Floats
 from kqn_dist.ops.cpu import kernels
 from kqn_dist.ops.cpu.buffers import NO_ROWS, NOTHING, aligned, gradient_rows
 from kqn_dist.ops.cpu.kernels import LANES, MARGIN
@@ -63,21 +63,17 @@ def record(
 
 
 class Stepper:
-    """Advances one student at a time, with the weights packed once."""
+    """What advancing one student at a time needs, with the weights packed once."""
 
     def __init__(self, weights: Weights) -> None:
         self._model = _Padded(weights)
-        self._packed = self._model.packed(transposed=True)
+        self.operands = self._model.packed(transposed=True)[:3]
+        """The first arguments of `kernels.step`."""
 
     def new_row(self) -> tuple[Floats, Floats]:
         """Working memory for a new student, and a view of the state in it, one block a line."""
         row = np.zeros((10, self._model.size), np.float32)
         return row, row[4 : 4 + self._model.blocks, : self._model.hidden]
-
-    def step(self, row: Floats, rows: Codes, coefficients: Floats | None) -> None:
-        """Take in responses, given as in `Inputs`."""
-        inputs, panels, bias, _, _ = self._packed
-        kernels.step(inputs, panels, bias, row, rows, NOTHING if coefficients is None else coefficients)
 
 
 class _Padded:
