@@ -17,7 +17,7 @@ from kqn_dist.data.reading import cells
 from kqn_dist.data.reading.fields import Fields
 from kqn_dist.data.threads import in_threads
 
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**20  # its fields stay in a core's own cache
 _LONGEST_RECORD = 2**27
 
 
