@@ -1,5 +1,6 @@
 """Time kqn-dist beside its rivals, and print the tables of docs/benchmarks.md."""
 
+import compileall
 import os
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import commands, default_model, peers, population, preparing, reporting, searching, speed
-from benchmarks.measuring import Bench
+from benchmarks.measuring import ROOT, Bench
 
 SUITES = {
     suite.__name__: suite
@@ -40,6 +41,7 @@ def main(
     if unknown := set(suites or ()) - SUITES.keys():
         raise typer.BadParameter(f"There is no suite {unknown.pop()}.")
     work.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(ROOT / "kqn_dist", quiet=1)  # as installing does, and has done for the rivals
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory(dir=work.absolute()) as home:
         os.environ["KQN_DIST_HOME"] = home

@@ -1,5 +1,6 @@
 """Timing functions and whole commands, and printing the figures as Markdown."""
 
+import compileall
 import gc
 import io
 import json
@@ -61,6 +62,7 @@ def _check_out_baseline(folder: Path) -> None:
     archive = subprocess.run(["git", "archive", BASELINE], cwd=ROOT, check=True, capture_output=True)
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    compileall.compile_dir(folder / "kqn_dist", quiet=1)
 
 
 def best_time(function: Callable[[], object], repeats: int = 3) -> float:

@@ -29,7 +29,7 @@ student, more = model.student(), ("q7", 1_700_000_000) if hasattr(model, "items"
 for skill in model.skill_ids[: int(sys.argv[2])]:
     student.update(skill, True)
 step = "student.update('k7', True, *more); student.probabilities()"
-print(min(timeit.repeat(step, number=5000, repeat=7, globals=globals())) / 5000 * 1e6)"""
+print(min(timeit.repeat(step, number=500, repeat=300, globals=globals())) / 500 * 1e6)"""
 
 
 def log_of(bench: Bench, students: int, suffix: str = "parquet") -> Path:
