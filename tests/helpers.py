@@ -109,6 +109,14 @@ def table(folder, name):
     return pl.read_parquet(f"{folder}/{name}/*.parquet")
 
 
+def assert_same_measures(actual, expected, tolerance):
+    for key, value in expected.items():
+        if key in ("calibration", "by_history", "by_skill"):
+            assert actual[key] == [pytest.approx(row, abs=tolerance) for row in value]
+        else:
+            assert actual[key] == pytest.approx(value, abs=tolerance), key
+
+
 def assert_close(actual, expected, keys=("student_id", "skill_id")):
     assert_frame_equal(actual.sort(keys), expected.sort(keys), rel_tol=0, abs_tol=1e-5)
 

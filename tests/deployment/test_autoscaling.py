@@ -9,12 +9,24 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import kqn_dist
+from kqn_dist.data import shards
 from tests.deployment.autoscaling import AutoscalingCluster
 from tests.deployment.manifests import rendered
 from tests.deployment.site import require_loopback_only
-from tests.helpers import SMALL, assert_close, checked_refusal, cli, finish, start, table, wait_until
+from tests.helpers import (
+    SMALL,
+    assert_close,
+    assert_same_measures,
+    checked_refusal,
+    cli,
+    finish,
+    start,
+    table,
+    wait_until,
+)
 
 pytestmark = [pytest.mark.ray, pytest.mark.services]
 CPUS, WITH_GPUS = {"cpu": 2}, {"cpu": 2, "gpu": 1}
@@ -91,6 +103,72 @@ def test_what_no_node_can_meet_is_refused(cluster, store, home, log_file):
     assert not (home / "searches/wide").exists()
 
 
+CLAIMED_GPUS = """
+import json, os, pathlib, time
+from kqn_dist.__main__ import main
+from kqn_dist.data import shards
+from kqn_dist.workflows import spreading
+
+folder = pathlib.Path("actors").absolute()
+
+def on_claimed_gpu(work, job):
+    # The card is only claimed, so the back end of GPUs runs on the CPU.
+    import ray, torch
+    from kqn_dist.data import shards
+    from kqn_dist.ops import recurrence, reference
+    from kqn_dist.workflows import spreading
+
+    shards.SHARD_RESPONSES = 2048
+    spreading._gpu, recurrence.backend_for = lambda _: torch.device("cpu"), lambda _: reference
+    context, run = ray.get_runtime_context(), spreading._on_gpu(work, job)
+    with open(folder / "starts", "a") as starts:
+        print(json.dumps([os.getpid(), context.get_node_id(), context.get_assigned_resources()]), file=starts)
+    while len((folder / "starts").read_text().splitlines()) < 2:  # or one might do all the shards
+        time.sleep(0.1)
+
+    def run_or_die(shard):
+        if shard == 2 and not (folder / "died").exists():
+            (folder / "died").touch()
+            os._exit(1)
+        return run(shard)
+
+    return run_or_die
+
+folder.mkdir(exist_ok=True)
+spreading._on_gpu, shards.SHARD_RESPONSES = on_claimed_gpu, 2048
+main()
+"""
+
+
+def test_scoring_on_a_pool_of_gpus(cluster, store, models, log_file, monkeypatch):
+    def refused(*command):
+        process = on(cluster, *command)
+        stdout, stderr = process.communicate(timeout=120)
+        return checked_refusal(process.returncode, stdout, stderr)
+
+    def on_claimed_gpus(*command):
+        command = [sys.executable, "-c", CLAIMED_GPUS, *command, "--json", "--address", cluster.address]
+        return json.loads(subprocess.check_output(command, env=os.environ | cluster.client_env, timeout=150))
+
+    monkeypatch.setattr(shards, "SHARD_RESPONSES", 2048)
+    cli("prepare", log_file, "--out=dataset")
+    options = ["dataset", f"--model={models['gru']}", "--gpus-per-worker=0.5"]
+    cluster.empty(CPUS)
+    assert "no node with 1 CPU and 0.5 GPU, and cannot start one" in refused("evaluate", *options)
+
+    cluster.empty({"gpu": 2})
+    on_claimed_gpus("score", *options, "--out=scores")
+    assert_close(table("scores", "mastery"), kqn_dist.load(models["gru"]).mastery("dataset"))
+    pids, nodes, given = zip(*map(json.loads, Path("actors/starts").read_text().splitlines()), strict=True)
+    assert len(set(pids)) == len(pids) <= 3  # each loads the model once, for eight shards
+    assert (len(set(nodes)), Path("actors/died").exists()) == (2, True)
+    assert all(resources == {"CPU": 1, "GPU": 0.5} for resources in given)
+    expected = kqn_dist.load(models["gru"]).evaluate("dataset")
+    assert_same_measures(on_claimed_gpus("evaluate", *options), expected, 1e-4)
+    if not torch.cuda.is_available():
+        assert "A GPU worker cannot meet --gpus-per-worker" in refused("evaluate", *options)
+
+
 ASKING = """
 import json, os, sys
 from unittest.mock import patch
@@ -99,7 +177,6 @@ from kqn_dist.cluster.session import connect
 with connect(sys.argv[1]):
     import ray, threading
     from kqn_dist.cluster.placement import Capacity, live_nodes
-    from kqn_dist.cluster.tasks import over_shards
 
     def ask(trials, workers=1, cpus=None, gpus=None):
         try:
@@ -108,7 +185,7 @@ with connect(sys.argv[1]):
             return [error.exit_status, str(error)]
         return [placement.at_once, placement.gpus]
 
-    found = {"no shards": list(over_shards(print, []))}
+    found = {}
     with patch.dict(os.environ, KQN_DIST_NODE_SECONDS="0"):
         found["no node comes"] = ask(1)
     found["too many cpus"] = ask(1, cpus=2)
@@ -129,8 +206,7 @@ def test_what_the_autoscaler_is_asked(cluster):
     output = subprocess.check_output(
         [sys.executable, "-c", ASKING, cluster.address], env=os.environ | cluster.client_env, timeout=200
     )
-    found = next(json.loads(line) for line in output.splitlines() if line.startswith(b'{"no shards"'))
-    assert found.pop("no shards") == []
+    found = next(json.loads(line) for line in output.splitlines() if line.startswith(b'{"no node'))
     status, message = found.pop("no node comes")
     assert (status, message.startswith("No node with 1 CPU free joined")) == (1, True)
     status, message = found.pop("too many cpus")
