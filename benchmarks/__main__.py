@@ -8,7 +8,17 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import commands, default_model, peers, population, preparing, reporting, searching, speed
+from benchmarks import (
+    commands,
+    default_model,
+    evaluating,
+    peers,
+    population,
+    preparing,
+    reporting,
+    searching,
+    speed,
+)
 from benchmarks.measuring import ROOT, Bench
 
 SUITES = {
@@ -25,6 +35,7 @@ SUITES = {
         *(commands.commands, commands.models, reporting.mantel, reporting.reports),
         *(preparing.prepare, preparing.shapes, preparing.extremes),
         *(population.population, population.classroom, population.student, population.tables),
+        *(evaluating.evaluate, evaluating.validation, evaluating.auc_error),
         *(searching.workers, searching.grid),
     )
 }

@@ -19,15 +19,7 @@ from kqn_dist.scoring import measuring
 from kqn_dist.training import evaluation, metrics
 from kqn_dist.training.comparison import PairedTally, paired_interval
 from kqn_dist.training.intervals import StudentBatches, auc_interval, resampled_errors
-from tests.helpers import ROOT, cli, read, refusal, run
-
-
-def assert_same_measures(actual, expected, tolerance):
-    for key, value in expected.items():
-        if key in ("calibration", "by_history", "by_skill"):
-            assert actual[key] == [pytest.approx(row, abs=tolerance) for row in value]
-        else:
-            assert actual[key] == pytest.approx(value, abs=tolerance), key
+from tests.helpers import ROOT, assert_same_measures, cli, read, refusal, run
 
 
 def bootstrap(logits, correct, students, parts=1):
@@ -140,7 +132,7 @@ from kqn_dist.training.workers import WorkerGroup
 
 dist.init_process_group("gloo", sys.argv[1], world_size=2, rank=int(sys.argv[2]))
 rng, network = np.random.default_rng(0), new_network(Settings.of({"rnn_hidden": 16}), 12)
-many = Histories.of([50] * 3000, rng.integers(12, size=150_000), rng.integers(2, size=150_000))
+many = Histories.of([50] * 14_000, rng.integers(12, size=700_000), rng.integers(2, size=700_000))
 groups = WorkerGroup(), WorkerGroup(distributed=True)
 print([[list(validate(network, HistoryLoader.of(h), g)) for g in groups] for h in (many, many.span(0, 1))])
 dist.destroy_process_group()

@@ -18,9 +18,7 @@ from numpy.typing import NDArray
 from kqn_dist.core.batch import Codes, Flags, Floats, Ints
 from kqn_dist.core.jit import compiled
 
-BINS = 2**13
-MOST_CELLS = 4 * BINS + 2
-"""Of one group. Two neighbouring bins hold over 1 / BINS of its answers, and a bin has two cells."""
+_BINS, _GROUP_BINS = 2**16, 2**13  # of all answers, and of each of several groups
 
 _GROUP = 33  # a cell is its group, then 32 bits that sort as its logit does, then 1 for a correct answer
 _PENDING = 2**20  # answers that are sorted in at once
@@ -31,6 +29,9 @@ class Histogram:
     """Answers by logit, in each of some `groups`, such as skills."""
 
     def __init__(self, groups: int = 1) -> None:
+        self._bins = _BINS if groups == 1 else _GROUP_BINS
+        # Of one group. Two neighbouring bins hold over 1 / bins of its answers, and a bin has two cells.
+        self.most_cells = 4 * self._bins + 2
         self.cells, self.counts = np.empty(0, np.int64), np.empty(0, np.int64)  # ascending, once settled
         self.surplus = np.zeros(groups)  # pairs in order within bins, beyond the half that ties count for
         self._pending: list[Ints] = []
@@ -56,7 +57,7 @@ class Histogram:
     def add_counts(self, cells: Ints, counts: Ints) -> None:
         """Take in the ascending `cells` of another histogram."""
         cells, counts = _merge(self.cells, self.counts, cells, counts)
-        length = _pool(cells, counts, self.surplus, BINS, MOST_CELLS)
+        length = _pool(cells, counts, self.surplus, self._bins, self.most_cells)
         self.cells, self.counts = cells[:length], counts[:length]
 
     def merge(self, other: "Histogram") -> None:
@@ -86,7 +87,7 @@ class SpillingHistogram(Histogram):
 
     def merge(self, other: Histogram) -> None:
         super().merge(other)
-        if len(self.cells) > _HELD_GROUPS * MOST_CELLS:
+        if len(self.cells) > _HELD_GROUPS * self.most_cells:
             self._spill()
 
     def _spill(self) -> None:

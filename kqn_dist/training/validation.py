@@ -10,7 +10,7 @@ from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.model.network import Network
 from kqn_dist.model.targets import Targets
 from kqn_dist.training import metrics
-from kqn_dist.training.histograms import MOST_CELLS, Histogram
+from kqn_dist.training.histograms import Histogram
 from kqn_dist.training.workers import WorkerGroup
 
 
@@ -34,7 +34,8 @@ def validate(
 
 def _merged(own: Histogram, group: WorkerGroup) -> Histogram:
     """Every worker's histogram in one. Each fills its own row of a table of zeros."""
-    table, whole = np.zeros((group.size, 2, MOST_CELLS), np.int64), Histogram()
+    longest = _added_up(np.eye(group.size, dtype=np.int64)[group.rank] * len(own.cells), group).max()
+    table, whole = np.zeros((group.size, 2, max(longest, 1)), np.int64), Histogram()
     table[group.rank, :, : len(own.cells)] = own.cells, own.counts
     whole.surplus = _added_up(own.surplus, group)
     for cells, counts in _added_up(table, group):
