@@ -147,6 +147,15 @@ def test_comparisons_align_by_id_and_ignore_how_work_is_divided(model, models, m
     assert cli(*arguments)["mantel"] == result["mantel"]
 
 
+def test_a_model_compared_with_itself_has_two_labels(models):
+    result = cli(
+        "report", "--model", models["gru"], "--compare", models["gru"], "--out=out", "--permutations=9"
+    )
+    test, name = result["mantel"][0], Path(models["gru"]).name
+    assert [result["models"][test[side]] for side in "ab"] == [f"{name} (1)", f"{name} (2)"]
+    assert f"{name} (1)<br>{name} (2)" in Path("out/report.html").read_text()
+
+
 def test_clear_errors(model, models, log_file):
     other = edited(model, "other", skill_ids=["k1", "k2", *"abcdefghij"])
     assert "share 2" in refusal("report", "--model", models["gru"], "--compare", other, "--out=out")

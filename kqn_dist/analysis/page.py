@@ -16,6 +16,7 @@ from kqn_dist.analysis.naming import Identity
 from kqn_dist.analysis.replication import REPLICATES
 from kqn_dist.analysis.study import Study
 from kqn_dist.analysis.tables import odds_by_distance
+from kqn_dist.core.wording import counted
 
 _MAP_HEIGHT = 520
 _MAP_WIDTHS = {"narrow": 320, "medium": 660, "wide": 1100}  # the least at which the style sheet shows each
@@ -24,10 +25,6 @@ _SHOWN_PAIRS = 100
 
 def _number(value: float | None, digits: int = 2) -> str:
     return "–" if value is None else f"{value:z,.{digits}f}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def render(
@@ -58,7 +55,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"colour": colour, "number": _number, "counted": _counted}
+    environment.filters |= {"colour": colour, "number": _number, "counted": counted}
     return environment.get_template("report.html").render(
         study=study,
         models=identities,

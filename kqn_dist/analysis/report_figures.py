@@ -1,6 +1,6 @@
 """A report's figures as files, for papers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -63,16 +63,20 @@ def _rows(layout: Layout) -> tuple[list[float], list[str]]:
     return (firsts + sizes / 2)[roomy].tolist(), [f"Cluster {cluster}" for cluster in clusters[roomy]]
 
 
-def _named_axes(layout: Layout, width: float | None, text: dict[str, Any]) -> tuple[Figure, Axes]:
+def _named_axes(
+    layout: Layout, width: float | None, side: Literal["left", "right"], text: dict[str, Any]
+) -> tuple[Figure, Axes]:
     height = max(3.0, 0.13 * min(len(layout.names), _NAMED_ROWS))
     figure = Figure((width or height, height))
     axes = figure.add_axes((0, 0, 1, 1))
+    axes.yaxis.set_ticks_position(side)
     axes.set_yticks(*_rows(layout), fontsize=8, **text)
     return figure, axes
 
 
 def _heat_map(layout: Layout, distance: str, text: dict[str, Any]) -> Figure:
-    (figure, axes), size, (low, high) = _named_axes(layout, None, text), len(layout.names), layout.heat_range
+    figure, axes = _named_axes(layout, None, "left", text)
+    size, (low, high) = len(layout.names), layout.heat_range
     image = axes.imshow(layout.heat, vmin=low, vmax=high, extent=(0, size, size, 0), interpolation="none")
     axes.set_xticks(*_rows(layout), fontsize=8, rotation=90, **text)
     figure.colorbar(image, figure.add_axes((1.03, 0.3, 0.025, 0.4)), label=f"{distance} distance")
@@ -80,11 +84,10 @@ def _heat_map(layout: Layout, distance: str, text: dict[str, Any]) -> Figure:
 
 
 def _dendrogram(layout: Layout, text: dict[str, Any]) -> Figure:
-    figure, axes = _named_axes(layout, 5, text)
+    figure, axes = _named_axes(layout, 5, "right", text)
     for stroke, branches in layout.branches.items():
         lines = [[(x1, y1), (x, y1), (x, y2), (x2, y2)] for x1, y1, x2, y2, x in branches]
         axes.add_collection(LineCollection(lines, colors=stroke, linewidths=1))
     axes.set(xlim=(-0.01, 1), ylim=(len(layout.names), 0), xticks=[], frame_on=False)
-    axes.tick_params(axis="y", left=False, labelleft=False, labelright=True)
-    axes.set_yticks(*_rows(layout), fontsize=8, **text)
+    axes.tick_params(axis="y", right=False)
     return figure

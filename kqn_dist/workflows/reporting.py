@@ -95,9 +95,9 @@ def report(request: Request, context: Context) -> ReportResult:
             for skill, old in zip(models[0].skill_ids, models[0].skill_names, strict=True)
         ]
         models[0] = replace(models[0], skill_names=labels)
-    subjects = [
-        study.Subject.of(name, model, choices.min_responses)
-        for name, model in zip(names, models, strict=True)
+    subjects = [  # tables know a model by its name, so one that is given twice needs two
+        study.Subject.of(name + f" ({place + 1})" * (name in names[:place]), model, choices.min_responses)
+        for place, (name, model) in enumerate(zip(names, models, strict=True))
     ]
     truth = lookups.true_clusters(request.true_clusters) if request.true_clusters else None
     study.check(subjects, choices, truth)
@@ -156,7 +156,7 @@ def report(request: Request, context: Context) -> ReportResult:
         verdicts=done.verdicts,
         pairs=len(done.replication.pairs) if done.replication else None,
         halves_agreement=done.replication.agreement if done.replication else None,
-        models={name: identity.title for name, identity in zip(names, identities, strict=True)},
+        models={subject.name: identity.title for subject, identity in zip(subjects, identities, strict=True)},
     )
 
 

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kqn_dist.core import wording
+
 Result = dict[str, Any]
 
 
@@ -23,7 +25,7 @@ def _cell(value: object) -> Text:
 
 
 def counted(result: Result, plural: str) -> str:
-    return f"{result[plural]:,} {plural[:-1] if result[plural] == 1 else plural}"
+    return wording.counted(result[plural], plural.removesuffix("s"))
 
 
 def say(text: str = "", style: str = "") -> None:
