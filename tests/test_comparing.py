@@ -240,11 +240,11 @@ def test_versions_are_listed_and_promoted(store, rivals):
 
 def test_a_search_says_when_its_figure_is_weak():
     def said(students=200, interval=(0.78, 0.82), baseline=0.7, epochs=9):
-        row = PointResult("trial", {}, 0.8, None, 5, epochs, 1.0, "finished", None)
+        row = PointResult("trial", {}, 0.8, None, 5, 5, 1.0, "finished", None)
         findings = Findings(
             name="",
             trials=1,
-            best={},
+            best={"epochs": epochs},
             best_epoch=5,
             valid_auc=0.8,
             valid_auc_std=None,

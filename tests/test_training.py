@@ -22,7 +22,7 @@ from kqn_dist.data import model_input, shards
 from kqn_dist.storage.locations import Location
 from kqn_dist.training import evaluation
 from kqn_dist.training.baselines import baseline_aucs
-from kqn_dist.training.loop import Trainer
+from kqn_dist.training.loop import Trainer, has_levelled_off
 from kqn_dist.training.trials import new_network
 from kqn_dist.workflows.training_data import TrainingData
 from tests.helpers import ROOT, cli, multi_skill_log, read
@@ -52,6 +52,16 @@ def test_early_stopping_keeps_the_best_epoch(log):
     assert len(outcome.curve) == outcome.best.epoch + 2
     measured = evaluation.measure(one.network(), one.held_out(one.valid))
     assert measured["auc"] == pytest.approx(outcome.best.valid_auc, abs=1e-5)
+
+
+def test_min_delta_cuts_a_long_tail_but_not_a_slow_start():
+    def epochs(percentages, **values):
+        aucs, settings = [value / 100 for value in percentages], Settings(patience=2, **values)
+        return next(count for count in range(len(aucs) + 1) if has_levelled_off(aucs[:count], settings))
+
+    tail = [70, 72, 73, 73.1, 73.15, 73.2, 73.25, 73.2, 73.2]
+    assert (epochs(tail), epochs(tail, min_delta=0.002)) == (9, 5)
+    assert epochs([70, 70.05, 70.1, 70.15, 71, 72, 72.05, 72.1, 72.15], min_delta=0.002) == 8
 
 
 @pytest.mark.parametrize("columns", [["attempt_id"], ["item_id", "timestamp"], ["timestamp"], ["item_id"]])

@@ -27,6 +27,7 @@ class Settings:
     learning_rate: float = 0.007
     epochs: int = 50
     patience: int = 4
+    min_delta: float = 0.0  # a gain in validation AUC so small that it need not be waited for
     seed: int = 0
     weight_decay: float = 0.1  # the rate at which weights shrink, per epoch
     averaging: float = 3.0  # epochs of recent weights that the model averages
@@ -90,6 +91,7 @@ _RANGES = {
     "dim": (1, MAX_SIZE),
     "embedding": (0, MAX_SIZE),
     "dropout": (0, 0.99),
+    "min_delta": (0, 1),
     "question_dropout": (0, 1),
     "learning_rate": (1e-12, math.inf),
     "epochs": (1, math.inf),

@@ -31,6 +31,17 @@ def best_epoch(curve: list[Epoch]) -> Epoch:
     return max(curve, key=lambda epoch: epoch.valid_auc or 0.0)
 
 
+def has_levelled_off(aucs: list[float], settings: Settings) -> bool:
+    """Whether the last `patience` epochs gained at most `min_delta`, and at most a fifth of the whole gain.
+
+    The second limit waits out a slow start: the features work from the first epoch, and the RNN only later.
+    """
+    if not 0 < settings.patience < len(aucs):
+        return False
+    recent, whole = max(aucs) - max(aucs[: -settings.patience]), max(aucs) - aucs[0]
+    return recent <= min(settings.min_delta, whole / 5)
+
+
 class Trainer:
     """Trains `network` an epoch at a time.
 
@@ -102,10 +113,8 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        if len(self.curve) >= self.settings.epochs:
-            return True
-        waited = len(self.curve) - best_epoch(self.curve).epoch if self.curve else 0
-        return 0 < self.settings.patience <= waited
+        aucs = [epoch.valid_auc for epoch in self.curve if epoch.valid_auc is not None]
+        return len(self.curve) >= self.settings.epochs or has_levelled_off(aucs, self.settings)
 
     def run(self) -> Network:
         while not self.finished:

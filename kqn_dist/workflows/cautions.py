@@ -21,7 +21,7 @@ def cautions(findings: Findings, valid_students: int) -> list[str]:
             f"The baseline {best} is as good or better on the validation students "
             f"({rivals[best]:.4f} against {auc:.4f}), so this model is not shown to add anything."
         )
-    if findings.best_epoch == findings.leaderboard[0].epochs:
+    if findings.best_epoch == findings.best["epochs"]:
         found.append(
             f"The best epoch was the last ({findings.best_epoch}), so the model may still have been "
             f"improving. Try --set epochs={2 * findings.best_epoch}."
