@@ -1,66 +1,114 @@
 """Every command and Python function, whole, on a small and a large input."""
 
-import itertools
+import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import polars as pl
 
 import kqn_dist
 from benchmarks import serving
-from benchmarks.measuring import KQN, Bench, Usage, best_time, in_process, kqn, measured, show
+from benchmarks.measuring import KQN, ROOT, Bench, Usage, best_time, in_process, kqn, measured, show
 
-CHAMPION = "models:/kqn@champion"
+STUDENTS = (30, 20_000)
 
 
 def fit(file: str) -> None:
-    kqn_dist.fit(file, epochs=2)
+    kqn_dist.fit(file, epochs=1)
 
 
-def ask(method: str, file: str) -> None:
-    getattr(kqn_dist.load(CHAMPION), method)(file)
+def ask(model: str, file: str) -> None:
+    loaded = kqn_dist.load(model)
+    loaded.predict(file), loaded.mastery(file), loaded.evaluate(file)
 
 
 def commands(bench: Bench) -> None:
-    out, model = bench.work / "out", f"--model={CHAMPION}"
-    small, large = out / "small.csv", out / "large.csv"
-    students = {small: 30, large: 100_000}
-    steps: dict[str, Callable[[Path], Usage]] = {
-        "`simulate`": lambda file: kqn(
-            "simulate", "--students", students[file], "--skills=110", "--out", file, "--overwrite"
-        ),
-        "`prepare`": lambda file: kqn("prepare", file, "--out", out / "dataset", "--overwrite"),
-        "`tune`, one point for 2 epochs": lambda file: kqn(
-            "tune", file, "--set=rnn=gru", "--set=epochs=2", "--promote"
-        ),
-        "`score`": lambda file: kqn("score", file, model, "--out", out / "scores", "--overwrite"),
-        "`evaluate`": lambda file: kqn("evaluate", file, model),
-        "`trace`": lambda file: kqn("trace", file, model, "--student=s1", "--out", out / "trace.png"),
-        "Python: `fit`, 2 epochs": partial(in_process, fit),
-    }
-    steps |= {
-        f"Python: `load` and `{name}`": partial(in_process, ask, name)
-        for name in ("predict", "mastery", "evaluate")
-    }
-    rows = [
-        [name, *itertools.chain(*((usage.seconds, usage.total_gb) for usage in map(step, students)))]
-        for name, step in steps.items()
-    ]
-    show("Whole commands and programs", ["", "30 students, s", "GB", "100,000 students, s", "GB"], rows)
+    with tempfile.TemporaryDirectory(dir=bench.work) as scratch:
+        small, large = (dict(_session(Path(scratch) / f"{count}", count)) for count in STUDENTS)
+        show(
+            "Whole commands and programs",
+            ["", *(title for count in STUDENTS for title in (f"{count:,} students, s", "GB"))],
+            (
+                [name, one.seconds, one.total_gb, large[name].seconds, large[name].total_gb]
+                for name, one in small.items()
+            ),
+        )
+        name = f"kqn-{STUDENTS[-1]}"
+        others = {
+            "`models list`": kqn("models", "list", "--name", name),
+            "`models promote`": kqn("models", "promote", 1, "--name", name),
+            "`--help`": measured("sh", "-c", f'"{KQN}" --help >/dev/null'),
+            "importing torch and MLflow": measured(sys.executable, "-c", "import torch, mlflow"),
+        }
+        rows = [[title, usage.seconds, usage.total_gb] for title, usage in others.items()]
+        show("Other commands", ["", "seconds", "GB"], [*rows, ["`ui`, until it answers", *serving.ui()]])
+        serving.requests_to(f"models:/{name}@champion", pl.read_csv(f"{scratch}/{STUDENTS[-1]}/log.csv"))
+    plain_tune(bench)
 
-    train, test = bench.paper("ASSIST2009"), bench.paper("ASSIST2009", "test")
-    default = kqn("tune", train, "--test", test, "--register=assist")
-    others = {
-        f"`tune` on ASSIST2009, by default (test AUC {100 * default.result['test_auc']:.2f})": default,
-        "`--help`": measured("sh", "-c", f'"{KQN}" --help >/dev/null'),
-        "importing torch and MLflow, for comparison": measured(sys.executable, "-c", "import torch, mlflow"),
-    }
-    rows = [[name, usage.seconds, usage.total_gb] for name, usage in others.items()]
-    show("Other commands", ["", "seconds", "GB"], [*rows, ["`ui`, until it answers", *serving.ui()]])
-    serving.requests_to(CHAMPION, pl.read_csv(large))
+
+def _session(folder: Path, students: int) -> Iterator[tuple[str, Usage]]:
+    """Each command in the order of use, on a simulated log with questions and breaks."""
+    folder.mkdir()
+    log, scores, name = folder / "log.csv", folder / "scores", f"kqn-{students}"
+    subject = ["--skills=110", "--questions=2000", "--forgetting=1"]
+    yield "`simulate`", kqn("simulate", "--students", students, *subject, "--out", log)
+    yield "`prepare`", kqn("prepare", log, "--out", folder / "dataset")
+
+    rows = pl.read_csv(log, columns=["student_id", "timestamp"])
+    since, classes = int(rows["timestamp"].quantile(0.9)), folder / "classes.csv"
+    rows.select(pl.col("student_id").unique()).with_columns(group_id=pl.int_range(pl.len()) // 30).write_csv(
+        classes
+    )
+    tune = ["tune", log, "--set=rnn=gru", "--set=epochs=1", f"--test-since={since}", f"--register={name}"]
+    first, second = f"models:/{name}/1", f"models:/{name}/2"
+    yield "`tune --test-since`, one point for an epoch", kqn(*tune)
+    yield "that with `--promote-if-better`", kqn(*tune, "--set=seed=1", "--promote-if-better")
+
+    yield "`score`", kqn("score", log, "--model", first, "--out", folder / "plain")
+    extras = ["--recommend=3", "--recommend-items=3", "--groups", classes, "--out", scores]
+    yield "that with recommendations and groups", kqn("score", log, "--model", first, *extras)
+    yield "`evaluate`", kqn("evaluate", log, "--model", first)
+    comparing = ["--model", second, "--against", first, f"--since={since}"]
+    yield "that with `--against` and `--since`", kqn("evaluate", log, *comparing)
+    yield "`trace`", kqn("trace", log, "--model", first, "--student=s1", "--out", folder / "trace.png")
+    yield "`report`", kqn("report", "--model", first, "--min-responses=1", "--out", folder / "report")
+    folds = ["--folds=2", "--set=epochs=1", "--out", folder / "folds"]
+    yield "`cross-validate`, 2 folds for an epoch", kqn("cross-validate", log, *folds)
+    yield "`forget`", kqn("forget", scores, "--student=s1")
+    yield "Python: `fit`, an epoch", in_process(fit, log)
+    yield "Python: `load`, `predict`, `mastery` and `evaluate`", in_process(ask, first, log)
+
+
+def plain_tune(bench: Bench) -> None:
+    """Each side starts with no dataset cache and no MLflow store, but with its kernels compiled."""
+
+    def tune(source: Path, *options: str) -> Usage:
+        train, test = bench.questions("assist2009"), bench.questions("assist2009", "test")
+        with (
+            tempfile.TemporaryDirectory(dir=bench.work) as home,
+            mock.patch.dict(os.environ, KQN_DIST_HOME=home),
+        ):
+            return kqn("tune", train, "--test", test, *options, source=source)
+
+    def compile_baseline(mark: Path) -> None:
+        tune(bench.baseline, "--set=epochs=1")
+        mark.touch()
+
+    bench.made(f"{bench.baseline.name}/compiled-for-tune", compile_baseline)
+    runs = {"0.1.0": tune(bench.baseline), "this release": tune(ROOT)}
+    show(
+        "Plain `tune` on the raw assist2009 file",
+        ["", "seconds", "of 0.1.0's time", "GB", "trials", "validation AUC", "test AUC"],
+        (
+            [name, run.seconds, run.seconds / runs["0.1.0"].seconds, run.total_gb, run.result["trials"]]
+            + [f"{100 * run.result[key]:.2f}" for key in ("valid_auc", "test_auc")]
+            for name, run in runs.items()
+        ),
+    )
 
 
 def models(bench: Bench) -> None:

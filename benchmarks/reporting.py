@@ -7,17 +7,13 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 import kqn_dist
-from benchmarks.measuring import Bench, best_time, in_process, kqn, show
+from benchmarks.measuring import Bench, best_time, kqn, show
 from benchmarks.speed import untrained
 from kqn_dist.storage.locations import Location
 
 
 def distance_matrices(size: int) -> list[np.ndarray]:
     return [squareform(pdist(np.random.default_rng(seed).random((size, 8)))) for seed in (0, 1)]
-
-
-def large_mantel(size: str) -> None:
-    kqn_dist.mantel(*distance_matrices(int(size)))
 
 
 def save_untrained(skills: int, size: int, folder: Path) -> None:
@@ -39,30 +35,12 @@ def mantel(bench: Bench) -> None:
 
 
 def reports(bench: Bench) -> None:
-    usage = in_process(large_mantel, 10_000)
-    rows = [["`kqn_dist.mantel`, 10,000 skills (the two matrices are 1.6 GB)", usage.seconds, usage.total_gb]]
-    for skills, permutations in ((50, 999), (1223, 999), (10_000, 99)):
+    rows = []
+    for skills, permutations in ((1223, 999), (3000, 99)):
         first, second = (
             bench.made(f"skills{skills}-{size}", partial(save_untrained, skills, size)) for size in (64, 32)
         )
-        usage = kqn(
-            "report",
-            "--model",
-            first,
-            "--compare",
-            second,
-            "--min-responses=0",
-            "--permutations",
-            permutations,
-            "--out",
-            bench.work / "report",
-            "--overwrite",
-        )
-        rows.append(
-            [
-                f"`report --compare`, {skills:,} skills, {permutations} permutations",
-                usage.seconds,
-                usage.total_gb,
-            ]
-        )
-    show("Reports", ["", "seconds", "GB"], rows)
+        options = ["--min-responses=0", f"--permutations={permutations}", "--overwrite"]
+        usage = kqn("report", "--model", first, "--compare", second, *options, "--out", bench.work / "report")
+        rows.append([skills, permutations, usage.seconds, usage.total_gb])
+    show("`report --compare`", ["skills", "permutations", "seconds", "GB"], rows)
