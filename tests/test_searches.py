@@ -7,7 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from kqn_dist.cli.app import app
-from tests.helpers import ROOT, cli, refusal, run
+from kqn_dist.workflows.searches import Search, Subject
+from kqn_dist.workflows.spec import Spec
+from tests.helpers import ROOT, cli, read, refusal, run
 
 V1 = ROOT / "tests/stored/v1"
 V1_COMMAND = [
@@ -56,6 +58,27 @@ def test_a_finished_version_1_search_gives_its_result(home):
     assert "188 of the test answers also stand in the training data" in shown
     assert "not held out" in shown
     assert "test AUC" not in shown
+
+
+def test_the_default_grid_lies_under_what_is_set():
+    def points(*assignments):
+        found = Spec().overridden(assignments).points()
+        return [(one.rnn_hidden, one.learning_rate, one.min_delta) for (one,) in found]
+
+    assert points() == points("epochs=3") == [(64, 0.007, 0.002), (64, 0.014, 0.002)]
+    assert points("learning_rate=0.1", "min_delta=0") == [(64, 0.1, 0)]
+    assert points("rnn_hidden=8") == [(8, 0.007, 0)]
+    assert points("recipe=paper") == [(64, 0.001, 0), (128, 0.001, 0)]
+
+
+def test_a_search_with_the_default_grid_of_version_1_keeps_it(home, log):
+    def subject(*assignments):
+        return Subject(read(log), None, Spec().overridden(assignments), False, None)
+
+    former = subject("rnn=gru,lstm", "rnn_hidden=64,128")
+    Search.find(former, "old", False).begin(former)
+    stored_spec = Search.find(subject(), "old", True).record.identity.spec
+    assert subject().with_grid_of(stored_spec).spec.grid() == former.spec.grid()
 
 
 def test_a_changed_search_is_refused(home):

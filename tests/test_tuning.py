@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,9 +20,11 @@ import requests
 import torch
 
 import kqn_dist
+from kqn_dist.core.settings import Settings
 from kqn_dist.data import shards, simulation
 from kqn_dist.storage.locations import Location
 from kqn_dist.tracking.store import Store
+from kqn_dist.workflows.training_data import TrainingData
 from tests import tracing
 from tests.deployment.site import require_loopback_only
 from tests.helpers import (
@@ -285,6 +288,25 @@ def test_the_trace_shows_where_a_descendant_sends(tmp_path):
 
 def child_run(store, name):
     return store.client.search_runs([store.experiment], f"tags.kqn.trial = '{name}'")[0].info.run_id
+
+
+def test_plain_tune_registers_the_winner_trained_on_all_students(store, log, log_file, tmp_path):
+    result = run("tune", log_file, "--cpus-per-worker=1")
+    board = result["leaderboard"]
+    assert sorted(row["settings"]["learning_rate"] for row in board) == [0.007, 0.014]
+    assert result["valid"]["auc"] == pytest.approx(max(row["valid_auc"] for row in board), abs=1e-5)
+    data, settings = (
+        TrainingData.of(read(log)),
+        Settings.of(result["best"] | {"epochs": result["best_epoch"]}),
+    )
+    refit = replace(data.trial(Location.of(tmp_path / "refit"), settings), train=data.everyone, valid=None)
+    refit.run()
+    torch.testing.assert_close(
+        kqn_dist.load(result["model"]).saved.network.state_dict(),
+        refit.network().state_dict(),
+        atol=0.01,  # this process has more threads, which round otherwise
+        rtol=0,
+    )
 
 
 def test_asha_stops_poor_trials_of_a_demo_that_registers_apart(store):

@@ -2,26 +2,24 @@
 
 import json
 import os
+import pickle
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any
 
 import ray
-import ray.train
 import torch
-from ray import tune
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer, get_device
-from ray.tune.integration.ray_train import TuneReportCallback
+from ray import cloudpickle, tune
 
 from kqn_dist.cluster import asha
 from kqn_dist.cluster.autoscaler import node_seconds
 from kqn_dist.cluster.placement import Placement, live_nodes
-from kqn_dist.cluster.process_group import BoundConfig
 from kqn_dist.core.devices import choose_device
 from kqn_dist.core.errors import KqnError
+from kqn_dist.storage.locations import Location
 from kqn_dist.training.loop import Epoch, best_epoch
 from kqn_dist.training.trials import Outcome, Trial
 from kqn_dist.training.workers import WorkerGroup
@@ -31,20 +29,33 @@ DRIVER_BYTES = 2**30
 """The memory of the four processes that coordinate a Ray Train trial, two of which import PyTorch."""
 
 Listener = Callable[[Trial, Outcome], None]
+Sequel = Callable[[], Trial | None]
 
 
-def run_trials(trials: Sequence[Trial], placement: Placement, listen: Listener) -> None:
-    """Run every trial to its end. Those with `rungs` compete under ASHA."""
+def run_trials(
+    trials: Sequence[Trial], placement: Placement, listen: Listener, then: Sequel | None = None
+) -> None:
+    """Run every trial to its end. Those with `rungs` compete under ASHA.
+
+    On a cluster of one machine, `then` may give one more trial when all these have ended. It runs in an
+    actor of theirs, which has loaded everything. Trials of several workers have no such actor, and skip it.
+    """
     # Trials keep their own checkpoints, so Ray's storage need be neither shared nor lasting.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        _run_under_tune(trials, placement, scratch, listen)
+        _run_under_tune(trials, placement, scratch, listen, then if placement.workers == 1 else None)
 
 
-def _run_under_tune(trials: Sequence[Trial], placement: Placement, scratch: str, listen: Listener) -> None:
+def _run_under_tune(
+    trials: Sequence[Trial], placement: Placement, scratch: str, listen: Listener, then: Sequel | None
+) -> None:
     references, wait_seconds = [ray.put(trial) for trial in trials], node_seconds()
+    sequel = Location.of(scratch) / "sequel"
 
     def train(config: dict[str, Any]) -> None:
-        trial = ray.get(references[config["trial"]])
+        is_sequel = config["trial"] == len(references)
+        trial = _wait_for(sequel) if is_sequel else ray.get(references[config["trial"]])
+        if trial is None:
+            return
         if placement.workers > 1:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as own_scratch:
                 _run_under_train(trial, placement, own_scratch, wait_seconds)
@@ -52,16 +63,21 @@ def _run_under_tune(trials: Sequence[Trial], placement: Placement, scratch: str,
             torch.set_num_threads(placement.cpus)
             trial.run(
                 WorkerGroup(choose_device("cuda" if placement.gpus else "cpu")),
-                lambda curve: tune.report(_message(curve)),
+                lambda curve: None if is_sequel else tune.report(_message(curve)),
             )
 
     # A function that only waits for Ray Train must not hold a CPU that its workers need.
     memory = min(DRIVER_BYTES, max(node.get("memory", 0) for node in live_nodes()))
     needs = placement.worker if placement.workers == 1 else {"memory": memory}
-    relay = _Relay(trials, listen)
+
+    def hand_over() -> None:
+        if then is not None:
+            sequel.write(cloudpickle.dumps(then() if all(trial.outcome() for trial in trials) else None))
+
+    relay = _Relay(trials, listen, hand_over)
     tuner = tune.Tuner(
         tune.with_resources(train, needs),
-        param_space={"trial": tune.grid_search(list(range(len(trials))))},
+        param_space={"trial": tune.grid_search(list(range(len(trials) + (then is not None))))},
         tune_config=tune.TuneConfig(
             scheduler=asha.Scheduler(trials) if trials[0].rungs else None,
             max_concurrent_trials=placement.at_once,
@@ -89,6 +105,12 @@ def _run_under_tune(trials: Sequence[Trial], placement: Placement, scratch: str,
             ) from error
 
 
+def _wait_for(sequel: Location) -> Any:
+    while not sequel.exists():
+        time.sleep(0.02)
+    return pickle.loads(sequel.read())
+
+
 def _message(curve: list[Epoch]) -> dict[str, Any]:
     return {
         "epoch": len(curve),
@@ -98,8 +120,9 @@ def _message(curve: list[Epoch]) -> dict[str, Any]:
 
 
 class _Relay(tune.Callback):
-    def __init__(self, trials: Sequence[Trial], listen: Listener) -> None:
-        self._trials, self._listen = trials, listen
+    def __init__(self, trials: Sequence[Trial], listen: Listener, after_all: Callable[[], None]) -> None:
+        self._trials, self._listen, self._after_all = trials, listen, after_all
+        self._left = set(range(len(trials)))
         self.error: Exception | None = None  # with which the listener ended the search
 
     def __reduce__(self) -> Any:  # Tune pickles its settings, but only the driver listens
@@ -110,22 +133,35 @@ class _Relay(tune.Callback):
     ) -> None:
         if "curve" in result:
             curve = [Epoch(*epoch) for epoch in json.loads(result["curve"])]
-            self._tell(self._trials[trial.config["trial"]], Outcome("running", curve))
+            self._call(self._listen, self._trials[trial.config["trial"]], Outcome("running", curve))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        ours = self._trials[trial.config["trial"]]
-        if outcome := ours.outcome():
-            self._tell(ours, outcome)
+        if (number := trial.config["trial"]) in self._left:
+            self._left.remove(number)
+            if outcome := self._trials[number].outcome():
+                self._call(self._listen, self._trials[number], outcome)
+            if not self._left:
+                self._call(self._after_all)
 
-    def _tell(self, trial: Trial, outcome: Outcome) -> None:
+    on_trial_error = on_trial_complete  # of a trial that Tune will not restart again
+
+    def _call(self, function: Callable[..., None], *arguments: object) -> None:
         try:
-            self._listen(trial, outcome)
+            function(*arguments)
         except Exception as error:
             self.error = error
             raise tune.TuneError(str(error)) from error
 
 
 def _run_under_train(trial: Trial, placement: Placement, scratch: str, wait_seconds: float) -> None:
+    # Imported here, so that trials of one worker do not wait for them.
+    import ray.train
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer, get_device
+    from ray.tune.integration.ray_train import TuneReportCallback
+
+    from kqn_dist.cluster.process_group import BoundConfig
+
     def work() -> None:
         torch.set_num_threads(placement.cpus)
         trial.run(

@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting a private one that stays on this machine."""
 
+import gc
 import logging
 import os
 import secrets
@@ -48,9 +49,16 @@ def private_environment(home: Path, real_home: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",  # loopback is open to the machine's other users
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # seconds of imports a trial, and no node to drain
+        "RAY_enable_worker_prestart": "0",  # workers that lack our setup hook would never be used
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",  # there is no dashboard to show them
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
+
+
+def is_private(address: str | None) -> bool:
+    return address in (None, LOCAL)
 
 
 @contextmanager
@@ -70,7 +78,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def connect(address: str | None) -> Iterator[None]:
     """Be a Ray driver for the length of the block."""
-    with _environment(_ALWAYS), _private() if address in (None, LOCAL) else _joined(str(address)):
+    with _environment(_ALWAYS), _private() if is_private(address) else _joined(str(address)):
         yield
 
 
@@ -90,7 +98,11 @@ def _init(address: str, **options: Any) -> None:
 
 @contextmanager
 def _private() -> Iterator[None]:
-    real_home = Path.home()
+    real_home, threshold = Path.home(), gc.get_threshold()
+
+    def set_up_worker() -> None:  # which imports as much as this process, and gains as much by it
+        gc.set_threshold(*threshold)
+
     with (
         tempfile.TemporaryDirectory(prefix="kqn-dist-") as home,
         _environment(private_environment(Path(home), real_home)),
@@ -99,15 +111,23 @@ def _private() -> Iterator[None]:
 
         others = set(psutil.Process().children(recursive=True))
         try:
-            _init(LOCAL, include_dashboard=False, object_store_memory=2**28)
+            hook = {"worker_process_setup_hook": set_up_worker}
+            _init(LOCAL, include_dashboard=False, object_store_memory=2**28, runtime_env=hook)
             os.environ["HOME"] = str(real_home)  # Ray's processes have theirs now
             yield
         finally:
             started = [child for child in psutil.Process().children(recursive=True) if child not in others]
+            _kill(started, "monitor.py")  # asked to end after the GCS, it would hang for a second
             ray.shutdown()
-            for process in started:  # a busy worker outlives its node for a while
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            _kill(started)  # a busy worker outlives its node for a while
+
+
+def _kill(processes: list[psutil.Process], script: str | None = None) -> None:
+    """End all of these processes, or those that run `script`."""
+    for process in processes:
+        with suppress(psutil.Error):
+            if script is None or script in map(os.path.basename, process.cmdline()):
+                process.kill()
 
 
 @contextmanager

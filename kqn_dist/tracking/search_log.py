@@ -16,6 +16,7 @@ from typing import Any
 from mlflow.entities import Metric
 from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME, MLFLOW_RUN_NOTE
+from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
 
 from kqn_dist.core.errors import KqnError
 from kqn_dist.storage.locations import Location
@@ -32,6 +33,11 @@ _CURVES = {
     "epoch_valid_log_loss": "valid_log_loss",
     "train_loss": "train_loss",  # last, so that an epoch which has it in MLflow has them all
 }
+
+
+def list_packages() -> None:
+    """MLflow lists every installed package for the first model that it saves. This does that sooner."""
+    warn_dependency_requirement_mismatches(["mlflow"])
 
 
 @dataclass(frozen=True)

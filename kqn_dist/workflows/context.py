@@ -36,7 +36,7 @@ class Context:
 
     def connect(self) -> None:
         if not self._connected:
-            self.progress.stage("Starting Ray" if self.address in (None, session.LOCAL) else "Joining Ray")
+            self.progress.stage("Starting Ray" if session.is_private(self.address) else "Joining Ray")
             self._stack.enter_context(session.connect(self.address))
             self._connected = True
 

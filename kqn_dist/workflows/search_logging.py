@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from kqn_dist.analysis.figures import calibration_figure, save_figure
 from kqn_dist.core.settings import ARCHITECTURE
 from kqn_dist.model.saved import ITEMS, SKILLS, SavedModel
 from kqn_dist.scoring.writing import csv_bytes
 from kqn_dist.storage.locations import Location
 from kqn_dist.tracking.models import TRIAL_MODEL, version_link
-from kqn_dist.tracking.search_log import SearchLog, SearchRun
+from kqn_dist.tracking.search_log import SearchLog, SearchRun, list_packages
 from kqn_dist.workflows.lineage import dataset_record
 from kqn_dist.workflows.search_results import Findings, SearchResult
 from kqn_dist.workflows.searches import Search, Subject
@@ -50,6 +50,12 @@ def _labels(search: Search, subject: Subject) -> dict[str, str]:
     }
 
 
+def warm_up() -> None:
+    """Load what logging the winner needs, which can be done while the trials run."""
+    import_module("kqn_dist.analysis.figures")
+    list_packages()
+
+
 def rank_trials(log: SearchLog, search: Search, findings: Findings) -> None:
     repeats = {point[0][0].name: [folder.name for folder, _ in point] for point in search.trials()}
     for rank, row in enumerate(findings.leaderboard, 1):
@@ -63,6 +69,8 @@ def version_tags(findings: Findings) -> dict[str, str]:
 
 
 def attach_files(log: SearchLog, search: Search, trained: "Trained") -> None:
+    from kqn_dist.analysis.figures import calibration_figure, save_figure
+
     for trial, result in trained.kept:
         if result.model is not None:
             log.attach(trial, partial(_save_trial_model, result.model))

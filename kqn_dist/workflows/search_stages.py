@@ -1,27 +1,30 @@
 """The training that a search does on the cluster: the grid, the winner's refit, and the comparisons."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from kqn_dist.cluster import asha
 from kqn_dist.cluster.placement import Capacity, Placement, live_nodes
-from kqn_dist.cluster.search import run_trials
+from kqn_dist.cluster.search import Sequel, run_trials
 from kqn_dist.cluster.tasks import spread
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.settings import ARCHITECTURE
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.tracking.runs import KEPT_TRIALS
 from kqn_dist.training.trials import Outcome, Trial
+from kqn_dist.workflows.head_start import HeadStart
 from kqn_dist.workflows.progress import Progress
 from kqn_dist.workflows.search_results import Findings, PointResult, mean_and_deviation
 from kqn_dist.workflows.searches import Search, Subject
 from kqn_dist.workflows.training_data import TrainingData
-from kqn_dist.workflows.trial_results import TrialResult, baselines, conclude
+from kqn_dist.workflows.trial_results import Aucs, TrialResult, baselines, conclude
 
-Aucs = dict[str, dict[str, float | None]]  # by model, then by valid_auc or test_auc
+Ranked = list[tuple[PointResult, list[Trial]]]  # the points of the grid, best first
+
+_REFITTING = "Refitting the winner on all students"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Trained:
 
 def _cost(trial: Trial) -> int:
     return trial.settings.rnn_hidden**2 * (4 if trial.settings.rnn == "lstm" else 3)
+
+
+def _kept(ranked: Ranked) -> list[Trial]:
+    return [point[0] for row, point in ranked[:KEPT_TRIALS] if row.valid_auc is not None]
 
 
 def _outcome(trial: Trial) -> Outcome:
@@ -50,22 +57,21 @@ class Stages:
     checkpoint_seconds: float
     progress: Progress
     note: Callable[[Trial, Outcome], None]  # hears of every trial's progress
+    head_start: HeadStart | None  # without one, Ray tasks do what follows the trials
 
     def run(self) -> Trained:
         points = self._points()
         trials = [trial for point in points for trial in point]
         queue = sorted(trials, key=_cost, reverse=True)  # long trials go first, to finish together
-        self._train("Searching", asha.competing(queue) if self.subject.spec.asha else queue)
-        ranked = sorted(
-            ((self._row(point), point) for point in points), key=lambda pair: -(pair[0].valid_auc or -1)
-        )
+        queue = asha.competing(queue) if self.subject.spec.asha else queue
+        self._train("Searching", queue, partial(self._first_refit, points) if self.head_start else None)
+        ranked = self._ranked(points)
         best, winner = ranked[0]
         if best.valid_auc is None:
             raise InputError(f"Every trial failed. {best.error}")
 
-        kept = [point[0] for row, point in ranked[:KEPT_TRIALS] if row.valid_auc is not None]
-        refits = [trial.refit(self.data.everyone) for trial in winner]
-        finals, own, compared = self._conclude("Refitting the winner on all students", refits, kept, True)
+        kept, refits = _kept(ranked), [trial.refit(self.data.everyone) for trial in winner]
+        finals, own, compared = self._conclude(_REFITTING, refits, kept, True)
         if self.subject.dkt:
             compared |= self._dkt(winner[0], own[0], finals[0])
         tested = [final.measures["auc"] for final in finals if final.measures]
@@ -109,13 +115,25 @@ class Stages:
             if len(values) > 1 or key in ARCHITECTURE
         }
 
+    def _ranked(self, points: list[list[Trial]]) -> Ranked:
+        return sorted(((self._row(p), p) for p in points), key=lambda pair: -(pair[0].valid_auc or -1))
+
+    def _first_refit(self, points: list[list[Trial]]) -> Trial | None:
+        """Once all trials have ended, the refit that can follow them. Meanwhile the driver measures them."""
+        assert self.head_start is not None
+        if not (kept := _kept(self._ranked(points))):
+            return None
+        self.progress.stage(_REFITTING)
+        self.head_start.begin(kept)
+        return kept[0].refit(self.data.everyone)
+
     def _row(self, point: list[Trial]) -> PointResult:
         return PointResult.of(point[0].name, self._varied(point[0]), [_outcome(trial) for trial in point])
 
     def _placement(self, trials: Sequence[Trial]) -> Placement:
         return self.capacity.place(len(trials), live_nodes())
 
-    def _train(self, stage: str, trials: list[Trial]) -> None:
+    def _train(self, stage: str, trials: list[Trial], then: Sequel | None = None) -> None:
         def listen(trial: Trial, outcome: Outcome) -> None:
             self.note(trial, outcome)
             if outcome.status == "running":
@@ -125,34 +143,45 @@ class Stages:
             else:
                 self.progress.task(trial.name, None)
                 self.progress.advance()
+                if self.head_start:  # sooner, it would take a core from a trial
+                    self.head_start.begin()
 
         self.progress.stage(stage, len(trials))
         if unfinished := [trial for trial in trials if trial.outcome() is None]:
             queue = trials if trials[0].rungs else unfinished  # ASHA learns the bar from finished trials
             if len(queue) < len(trials):
                 self.progress.advance(len(trials) - len(queue))
-            run_trials(queue, self._placement(queue), listen)
+            run_trials(queue, self._placement(queue), listen, then)
         for trial in trials:
             self.note(trial, _outcome(trial))
 
     def _conclude(
         self, stage: str, refits: list[Trial], others: list[Trial], with_baselines: bool = False
     ) -> tuple[list[TrialResult], list[TrialResult], Aucs]:
-        placement, test = self._placement(refits), self.subject.test
+        placement = self._placement(refits)
         if placement.workers > 1 or placement.gpus:
             self._train(stage, refits)
         # Otherwise the task that measures a refit also trains it, which saves starting a process.
-        tasks: list[Any] = [partial(conclude, self.data, test, t, placement.cpus) for t in (*refits, *others)]
-        tasks += [partial(baselines, self.data, test)] * with_baselines
-        self.progress.stage(stage, len(tasks))
+        self.progress.stage(stage, len(refits) + len(others) + with_baselines)
         results = []
-        for result in spread(operator.call, tasks, placement.cpus):
+        for result in self._results([*refits, *others], with_baselines, placement.cpus):
             results.append(result)
             self.progress.advance()
         for refit in refits:
             self.note(refit, _outcome(refit))
         compared = results.pop() if with_baselines else {}
         return results[: len(refits)], results[len(refits) :], compared
+
+    def _results(self, trials: list[Trial], with_baselines: bool, cpus: int) -> Iterator[Any]:
+        """Each trial's result, and then the baselines' AUCs."""
+        if self.head_start is None:
+            tasks: list[Any] = [partial(conclude, self.data, self.subject.test, t, cpus) for t in trials]
+            tasks += [partial(baselines, self.data, self.subject.test)] * with_baselines
+            yield from spread(operator.call, tasks, cpus)
+        else:
+            yield from self.head_start.conclude(trials, cpus)
+            if with_baselines:
+                yield self.head_start.baselines()
 
     def _dkt(self, winner: Trial, own: TrialResult, final: TrialResult) -> Aucs:
         """The paper's comparisons, with the winner's settings and an LSTM."""

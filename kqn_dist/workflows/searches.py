@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -18,8 +18,10 @@ from kqn_dist.core.settings import FORMER_DEFAULTS, Settings
 from kqn_dist.data.dataset import Dataset
 from kqn_dist.storage.locations import Location, home
 from kqn_dist.storage.manifests import from_json, to_json
-from kqn_dist.workflows.search_results import SearchResult
-from kqn_dist.workflows.spec import DEFAULT_GRID, FORMER_GRID, Spec
+from kqn_dist.workflows.spec import FORMER_GRID, Grid, Spec
+
+if TYPE_CHECKING:
+    from kqn_dist.workflows.search_results import SearchResult
 
 FORMAT = 1
 _RECORD, _RESULT = "search.json", "result.json"
@@ -72,10 +74,18 @@ class Subject:
         same = {
             "dataset": stored.dataset == self.dataset.fingerprint or stored.dataset in self._former[0],
             "test set": stored.test == self._test_fingerprint or stored.test in self._former[1],
-            "spec": any(self._has_spec(stored.spec, grid) for grid in (DEFAULT_GRID, FORMER_GRID)),
+            "spec": self._has_spec(stored.spec, self._grid_of(stored.spec)),
             "--init model": self.init == stored.init,
         }
         return [part for part, is_same in same.items() if not is_same]
+
+    def with_grid_of(self, stored: StoredSpec) -> "Subject":
+        """With the default grid written out, as the search began with it."""
+        return replace(self, spec=replace(self.spec, axes=self._grid_of(stored)))
+
+    def _grid_of(self, stored: StoredSpec) -> Grid:
+        former = self.spec.grid(FORMER_GRID)
+        return former if self._has_spec(stored, former) else self.spec.grid()
 
     @property
     def _test_fingerprint(self) -> str | None:
@@ -89,8 +99,8 @@ class Subject:
             [] if self.test is None else self.test.former_fingerprints(),
         )
 
-    def _has_spec(self, stored: StoredSpec, default_grid: dict[str, list[Any]]) -> bool:
-        points = replace(self.spec, axes=self.spec.grid(default_grid)).points()
+    def _has_spec(self, stored: StoredSpec, grid: Grid) -> bool:
+        points = replace(self.spec, axes=grid).points()
         shape, stored_shape = [len(point) for point in points], [len(point) for point in stored.points]
         return (shape, self.spec.asha, self.dkt) == (stored_shape, stored.asha, stored.dkt) and all(
             _has_settings(settings, values, self.spec.axes)
@@ -164,12 +174,18 @@ class Search:
             for point in self.record.identity.spec.points
         ]
 
-    def result(self) -> SearchResult | None:
-        if not (self.folder / _RESULT).exists():
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / _RESULT).exists()
+
+    def result(self) -> "SearchResult | None":
+        from kqn_dist.workflows.search_results import SearchResult  # which loads PyTorch
+
+        if not self.is_finished:
             return None
         return from_json(SearchResult, (self.folder / _RESULT).read_json(), f"The search {self.folder.name}")
 
-    def finish(self, result: SearchResult) -> None:
+    def finish(self, result: "SearchResult") -> None:
         (self.folder / _RESULT).write_json(result.as_dict())
 
     @classmethod
@@ -187,7 +203,7 @@ class Search:
             searches,
             key=lambda search: (
                 not subject.changes_from(search.record.identity),
-                not (search.folder / _RESULT).exists(),
+                not search.is_finished,
                 search.record.started,
             ),
         )

@@ -11,14 +11,24 @@ from kqn_dist.core.errors import InputError
 from kqn_dist.core.settings import ARCHITECTURE, Settings
 from kqn_dist.storage.locations import Location
 
-DEFAULT_GRID: dict[str, list[Any]] = {"rnn": ["gru"], "rnn_hidden": [64, 128]}
-FORMER_GRID = DEFAULT_GRID | {"rnn": ["gru", "lstm"]}  # a search that 0.1.0 began with it still resumes
+Grid = dict[str, list[Any]]
+
+# The learning rate moves validation AUC more than the cell or the size, and its best value differs between
+# logs. Without `min_delta`, half of a trial's epochs would go to the last 0.001 or so of AUC.
+DEFAULT_GRID: Grid = {
+    "rnn": ["gru"],
+    "rnn_hidden": [64],
+    "learning_rate": [0.007, 0.014],
+    "min_delta": [0.002],
+}
+SIZE_GRID: Grid = {"rnn": ["gru"], "rnn_hidden": [64, 128]}  # for a recipe that has a rate of its own
+FORMER_GRID = SIZE_GRID | {"rnn": ["gru", "lstm"]}  # a search that 0.1.0 began with it still resumes
 MAX_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
 class Spec:
-    axes: dict[str, list[Any]] = field(default_factory=dict)
+    axes: Grid = field(default_factory=dict)
     repeats: int = 1
     asha: bool = False
 
@@ -50,7 +60,10 @@ class Spec:
             axes[key.strip()] = _axis(key.strip(), values.split(","))
         return Spec(axes, self.repeats if repeats is None else repeats, self.asha if asha is None else asha)
 
-    def grid(self, default: dict[str, list[Any]] = DEFAULT_GRID) -> dict[str, list[Any]]:
+    def grid(self, default: Grid | None = None) -> Grid:
+        """The axes. Unless they name a cell or a size, they lie on top of a default grid."""
+        if default is None:
+            default = DEFAULT_GRID if self.axes.get("recipe", ["default"]) == ["default"] else SIZE_GRID
         return self.axes if self.axes.keys() & set(ARCHITECTURE) else default | self.axes
 
     def points(self) -> list[list[Settings]]:

@@ -8,7 +8,6 @@ import numpy as np
 import polars as pl
 import torch
 
-from kqn_dist.core.errors import InputError
 from kqn_dist.core.loader import HistoryLoader
 from kqn_dist.core.settings import Settings
 from kqn_dist.data import model_input, provenance
@@ -21,6 +20,7 @@ from kqn_dist.scoring.next_skills import count_next_skills
 from kqn_dist.storage.locations import Location
 from kqn_dist.training.residuals import count_pairs
 from kqn_dist.training.trials import Trial
+from kqn_dist.workflows.training_checks import training_skills
 
 _MOMENT_RESPONSES = 2**21
 
@@ -35,13 +35,7 @@ class TrainingData:
 
     @classmethod
     def of(cls, dataset: Dataset, init: SavedModel | None = None) -> "TrainingData":
-        _check(dataset)
-        used = [
-            skill for skill, count in zip(dataset.skills.ids, dataset.skills.responses, strict=True) if count
-        ]
-        known = init.skill_ids if init else []
-        new = [skill for skill, code in zip(used, codes_in(used, known), strict=True) if code < 0]
-        return cls(dataset, [*known, *new], init)
+        return cls(dataset, training_skills(dataset, init.skill_ids if init else []), init)
 
     @property
     def everyone(self) -> HistoryLoader:
@@ -144,33 +138,3 @@ class TrainingData:
             .to_arrow()
             .cast(NO_ITEMS.schema)
         )
-
-
-def check_answers(dataset: Dataset, what: str) -> None:
-    targets, correct = sum(dataset.count("targets", "all")), sum(dataset.count("correct", "all"))
-    if not targets:
-        raise InputError(f"No student of {what} has a second attempt to predict. Is --student-col right?")
-    if correct in (0, targets):
-        kind = "correct" if correct else "wrong"
-        raise InputError(
-            f"All answers to predict in {what} are {kind}: it needs both classes. Is --correct-col right?"
-        )
-
-
-def _check(dataset: Dataset) -> None:
-    summary = dataset.summary
-    check_answers(dataset, "the training data")
-    if summary.skills > max(1000, summary.responses / 2):
-        raise InputError(
-            f"{summary.skills:,} skills in {summary.responses:,} responses leave nothing to learn. "
-            "Is the skill column an id? Name the right one with --skill-col."
-        )
-    for part in ("train", "valid"):
-        students, targets, correct = (
-            sum(dataset.count(what, part)) for what in ("students", "targets", "correct")
-        )
-        if correct in (0, targets) or (part == "train" and students < 2):
-            raise InputError(
-                f"Too few students to split: with {summary.students}, the training four fifths and the "
-                "validation fifth do not both have correct and wrong answers."
-            )

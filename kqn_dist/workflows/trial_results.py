@@ -1,4 +1,4 @@
-"""What follows a search: refits, measures and baselines. Each runs as a task on a worker."""
+"""What follows a search: refits, measures and baselines. Each can run as a task on a worker."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,8 @@ from kqn_dist.training import evaluation
 from kqn_dist.training.baselines import baseline_aucs
 from kqn_dist.training.trials import Trial
 from kqn_dist.workflows.training_data import TrainingData
+
+Aucs = dict[str, dict[str, float | None]]  # by model, then by valid_auc or test_auc
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def conclude(data: TrainingData, test: Dataset | None, trial: Trial, threads: in
     return TrialResult(None if trial.dkt else data.model(trial), measures)
 
 
-def baselines(data: TrainingData, test: Dataset | None) -> dict[str, dict[str, float | None]]:
+def baselines(data: TrainingData, test: Dataset | None) -> Aucs:
     """Each baseline's AUC on the students that the network is measured on."""
     train, valid = data.students(data.dataset, "train"), data.students(data.dataset, "valid")
     aucs = {"valid_auc": baseline_aucs(train, valid, len(data.skills))}
