@@ -1,135 +1,140 @@
-"""Check the CUDA path against the CPU, train on ASSIST2009, and time it against plain cuDNN.
+"""Check the CUDA path against the CPU, and time it.
 
-    python -m benchmarks.gpu DKVMN/data
+    python -m benchmarks.gpu DATA [SUITE ...]
 
-It needs only the packages that kqn_dist.model and kqn_dist.training import. `--device cpu` tries
-the script itself on a machine without a GPU.
+It needs neither Ray nor MLflow. `--device cpu` tries the script itself on a machine without a GPU.
 """
 
 import argparse
 import itertools
-import time
+import tempfile
 import warnings
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.nn.functional import one_hot
 
-from benchmarks import rivals
-from kqn_dist.core.batch import Histories
-from kqn_dist.core.devices import choose_device
-from kqn_dist.core.loader import HistoryLoader
-from kqn_dist.core.settings import Settings
+import kqn_dist
+from benchmarks import gpu_speed
+from benchmarks.default_model import trial_on
+from benchmarks.measuring import Bench, show
+from kqn_dist.core.devices import choose_device, exact_arithmetic
+from kqn_dist.model.questions import annotated
 from kqn_dist.model.targets import Queries
-from kqn_dist.ops import recurrence, reference
-from kqn_dist.training import evaluation
-from kqn_dist.training.loop import Trainer
-from kqn_dist.training.trials import new_network
+from kqn_dist.ops import cuda, recurrence
+from kqn_dist.training.trials import Trial
 from kqn_dist.training.workers import WorkerGroup
 
-SKILLS = 110
+TOLERANCE = 1e-4
+"""TF32 would give about 1e-3."""
 
 
-def read(file: Path) -> Histories:
-    """Without kqn_dist.data, which needs Polars."""
-    lines = [np.array(line.strip(",").split(","), np.int32) for line in file.read_text().split()]
-    lengths, skills, answers = (np.concatenate(lines[first::3]) for first in range(3))
-    return Histories.of(lengths, skills - 1, answers)
+def logits_and_gradients(trial: Trial, device: torch.device) -> list[torch.Tensor]:
+    batch = annotated(trial.train.head(10**9).span(0, 60), trial.questions, out_of_fold=True)
+    network, noise = trial.new_network(), torch.Generator().manual_seed(0)
+    for parameter in network.parameters():  # so that none is zero, and the comparison covers them all
+        parameter.data.add_(torch.randn(parameter.shape, generator=noise), alpha=0.03)
+    with exact_arithmetic(device):
+        logits, _ = network.to(device)(batch, Queries.own(batch))
+        gradients = torch.autograd.grad(logits.sin().sum(), [*network.parameters()], materialize_grads=True)
+    return [tensor.detach().cpu() for tensor in (logits, *gradients)]
 
 
-def largest_error(batch: Histories, settings: Settings, device: str) -> float:
-    """Of logits and gradients, relative to each one's largest value."""
-    results = []
-    for place, backend_for in (("cpu", recurrence.backend_for), (device, lambda _: reference)):
-        network = new_network(settings, SKILLS).to(place)
-        with patch.object(recurrence, "backend_for", backend_for):
-            logits, _ = network(batch, Queries.own(batch))
-            logits.sin().sum().backward()
-        gradients = [p.grad for p in network.parameters() if p.grad is not None]
-        results.append([tensor.detach().cpu() for tensor in (logits, *gradients) if tensor.any()])
-    return max(float((a - b).abs().max() / a.abs().max()) for a, b in zip(*results, strict=True))
+def arithmetic(bench: Bench, device: torch.device) -> None:
+    """Nothing here sets a flag of PyTorch's arithmetic that training does not."""
+    if device.type == "cuda" and not cuda.available(device):
+        raise SystemExit("Triton cannot run here.")
+    shapes = [{"rnn_hidden": size} for size in (13, 64, 100, 128)] + [{"embedding": 32}, {"recipe": "paper"}]
+    limits = {
+        "Triton": (cuda, "MAX_HIDDEN", cuda.MAX_HIDDEN),
+        "in spans": (recurrence, "MAX_STEPS", 100),
+        "cuDNN": (cuda, "MAX_HIDDEN", 0),
+    }
+    rows = []
+    for rnn, values in itertools.product(("gru", "lstm"), shapes):
+        trial = trial_on(bench.questions("assist2009"), rnn=rnn, **values)
+        expected, errors = logits_and_gradients(trial, torch.device("cpu")), []
+        for limit in limits.values():
+            with patch.object(*limit):
+                pairs = zip(expected, logits_and_gradients(trial, device), strict=True)
+            errors.append(np.max([(a - b).abs().max() / a.abs().max().clamp(min=1e-6) for a, b in pairs]))
+        rows.append([rnn, *(f"{key}={value}" for key, value in values.items()), *errors])
+    title = (
+        "The largest difference from the CPU in logits and gradients, relative to each one's largest value"
+    )
+    show(title, ["cell", "setting", *limits], [[*row[:2], *(f"{e:.0e}" for e in row[2:])] for row in rows])
+    if not np.max([row[2:] for row in rows]) < TOLERANCE:
+        raise SystemExit(f"A difference is over {TOLERANCE}.")
 
 
-def trainer(settings: Settings, train: Histories, device: str, valid: Histories | None = None) -> Trainer:
-    loaders = HistoryLoader.of(train), valid and HistoryLoader.of(valid)
-    return Trainer(settings, new_network(settings, SKILLS), *loaders, WorkerGroup(device))
-
-
-def check(train: Histories, device: str) -> None:
-    """Nothing here sets a flag of PyTorch's arithmetic: these are the settings that ship."""
-    batch = train.take(np.arange(40))
-    for recipe, rnn in itertools.product(("default", "paper"), ("lstm", "gru")):
-        error = largest_error(batch, Settings.of({"recipe": recipe, "rnn": rnn}), device)
-        print(f"{recipe} recipe, {rnn}: {device} differs from the fused CPU back end by {error:.1e}")
-        if not error < 1e-4:
-            raise SystemExit("That is too much: TF32 would give about 1e-3.")
-    losses = [trainer(Settings(), batch, device).run_epoch().train_loss for _ in range(2)]
-    if losses[0] != losses[1]:
-        raise SystemExit(f"The same seed gave the losses {losses}.")
-    if device != "cpu":
-        ten_steps = trainer(Settings(batch_size=4), batch, device)
+def repeatability(bench: Bench, device: torch.device) -> None:
+    trial = replace(trial_on(bench.questions("assist2009")), valid=None)
+    first, second = (trial.trainer(WorkerGroup(device)) for _ in range(2))
+    first.run_epoch()
+    second.restore(first.checkpoint(""), "")
+    if (losses := [trainer.run_epoch().train_loss for trainer in (first, second)])[0] != losses[1]:
+        raise SystemExit(f"A run and its resumed copy gave the losses {losses}.")
+    print("A resumed run repeats the uninterrupted one exactly.")
+    if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True, action="always") as caught:
-            ten_steps.run_epoch()
+            first.run_epoch()
         torch.cuda.set_sync_debug_mode("default")
         waits = sum("synchroniz" in str(warning.message) for warning in caught)
-        print(f"an epoch of 10 steps waited for the device {waits} times; 11 is the aim")
+        steps = -(-trial.train.students // trial.settings.batch_size)
+        print(f"An epoch of {steps} steps waits for the device {waits} times.\n")
 
 
-class OneHot(rivals.Stock):
-    """The paper's input: padded one-hot responses into cuDNN."""
-
-    def __init__(self, device: str) -> None:
-        super().__init__(SKILLS, "lstm", 128)
-        self.embedding.forward = lambda tokens: one_hot(tokens, 2 * SKILLS).float()
-        self.rnn = torch.nn.LSTM(2 * SKILLS, 128, batch_first=True)
-        self.optimiser = torch.optim.Adam(self.to(device).parameters(), fused=True)
-
-
-def seconds(epoch: Callable[[], object], device: str) -> float:
-    for _ in range(2):  # the first warms up
-        started = time.perf_counter()
-        epoch()
-        if device != "cpu":
-            torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
-def main(data: Path, device: str, epochs: int) -> None:
-    train, test = (
-        read(data / f"assist2009_updated/assist2009_updated_{part}.csv") for part in ("train", "test")
-    )
-    choose_device(device)
-    check(train, device)
-
-    order, fifth = np.random.default_rng(0).permutation(len(train)), len(train) // 5
-    network = trainer(
-        Settings(epochs=epochs), train.take(order[fifth:]), device, train.take(order[:fifth])
-    ).run()
-    print(f"test AUC {evaluation.measure(network.to(device), [test])['auc']:.4f}")
-
-    settings = Settings.of(
-        {"recipe": "paper", "rnn": "lstm", "rnn_hidden": 128, "mlp_hidden": 128, "dim": 128}
-    )
-    ours = seconds(trainer(settings, train, device).run_epoch, device)
-    with patch.object(reference, "ONE_HOT_ROWS", 0):
-        stepped = seconds(trainer(settings, train, device).run_epoch, device)
-    sequences, plain = rivals.sequences_of(train.take(order)), OneHot(device)
-    batches = [
-        [t.to(device) for t in rivals.padded(sequences[i : i + rivals.BATCH])]
-        for i in range(0, len(sequences), rivals.BATCH)
+def accuracy(bench: Bench, device: torch.device) -> None:
+    train, test = (bench.questions("assist2009", part) for part in ("train", "test"))
+    models = [kqn_dist.fit(train, place) for place in ("cpu", device)]
+    rows = []
+    for place, model in zip(("CPU", "GPU"), models, strict=True):
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(folder)
+            moved = kqn_dist.load(folder, device)
+        gaps = [
+            (getattr(model, table)(test)["probability"] - getattr(moved, table)(test)["probability"])
+            .abs()
+            .max()
+            for table in ("predict", "mastery")
+        ]
+        aucs = (f"{100 * scorer.evaluate(test)['auc']:.3f}" for scorer in (model, moved))
+        rows.append([place, *aucs, f"{max(gaps):.0e}"])
+        if not max(gaps) < TOLERANCE:
+            raise SystemExit(f"The GPU's probabilities differ from the CPU's by {gaps}.")
+    header = [
+        "trained on",
+        "test AUC, scored on the CPU",
+        "on the GPU",
+        "largest difference of a probability",
     ]
-    theirs = seconds(lambda: plain.train_epoch(batches), device)
-    print(f"an epoch: ours {ours:.2f} s, padded one-hot {theirs:.2f} s, ratio {theirs / ours:.2f}")
-    print(f"stepping the cell, as for many skills: {stepped:.2f} s")
+    show("The default model on assist2009", header, rows)
 
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        arithmetic,
+        repeatability,
+        accuracy,
+        gpu_speed.recurrence,
+        gpu_speed.epochs,
+        gpu_speed.scoring,
+        gpu_speed.sharing,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--epochs", type=int, default=50)
-    main(**vars(parser.parse_args()))
+    arguments = parser.parse_args()
+    chosen = choose_device(arguments.device)
+    card = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else "CPU"
+    print(f"{card}, torch {torch.__version__}\n")
+    for name in arguments.suites or SUITES:
+        SUITES[name](Bench(arguments.data, Path()), chosen)

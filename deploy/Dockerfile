@@ -9,8 +9,10 @@ ARG TORCH_INDEX=
 ENV PIP_NO_CACHE_DIR=1
 
 # numba's threads need libgomp, and KubeRay's start-up and health scripts call wget.
+# Triton builds its launchers with a C compiler.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends fonts-noto-cjk libgomp1 procps wget \
+        $([ "$VARIANT" = cpu ] || echo gcc libc6-dev) \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md /tmp/source/

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -43,6 +44,11 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
 
+def look_up(table: Tensor, rows: NDArray[np.integer[Any]]) -> Tensor:
+    """Those rows of a matrix. On CUDA its gradient is repeatable, and quick however often a row is used."""
+    return torch.embedding(table, to_device(rows, table.device))
+
+
 @contextmanager
 def exact_arithmetic(device: torch.device) -> Iterator[None]:
     """On CUDA: float32 and not TF32, so that results match the CPU's, and the same result every run."""
@@ -53,9 +59,13 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
     precision, determinism = torch.get_float32_matmul_precision(), torch.get_deterministic_debug_mode()
     torch.set_float32_matmul_precision("highest")
     torch.set_deterministic_debug_mode(max(determinism, 1))  # deterministic kernels, or else a warning
+    deterministic: Any = torch.utils.deterministic
+    fills = deterministic.fill_uninitialized_memory  # which would cost a launch for each new tensor
+    deterministic.fill_uninitialized_memory = False
     try:
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
             yield
     finally:
         torch.set_float32_matmul_precision(precision)
         torch.set_deterministic_debug_mode(determinism)
+        deterministic.fill_uninitialized_memory = fills

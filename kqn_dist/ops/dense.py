@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from kqn_dist.core.batch import Codes, Floats
-from kqn_dist.core.devices import to_device
+from kqn_dist.core.devices import look_up
 from kqn_dist.ops.cpu import layers
 from kqn_dist.ops.cpu.buffers import NO_ROWS, NOTHING, aligned, gradient_rows
 from kqn_dist.ops.cpu.matmul import PANEL, pack
@@ -48,7 +48,7 @@ def reference(
 ) -> tuple[Tensor, Tensor]:
     y = x @ weight
     for table, rows in lookups:
-        y = y + (table if rows is None else table.index_select(0, to_device(rows, y.device)))
+        y = y + (table if rows is None else look_up(table, rows))
     if activation != "none":
         y = y.relu()
     if activation == "unit":

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kqn_dist.core.batch import Ints, offsets_of, ranges
 from kqn_dist.core.devices import to_device
-from kqn_dist.ops import reference
+from kqn_dist.ops import cuda, reference
 from kqn_dist.ops.cpu import fused
 from kqn_dist.ops.operands import Backward, Inputs, Reads, Weights
 
@@ -32,8 +32,14 @@ class Backend(Protocol):
         """The same, and the backward pass."""
 
 
-def backend_for(device: torch.device) -> Backend:
-    return fused if device.type == "cpu" else reference
+def backend_for(weights: Weights) -> Backend:
+    if weights.inputs.is_cpu:
+        return fused
+    if weights.hidden > cuda.MAX_HIDDEN or not cuda.available(weights.inputs.device):
+        return reference
+    from kqn_dist.ops.cuda import fused as on_cuda
+
+    return on_cuda
 
 
 def recurrence(
@@ -45,7 +51,7 @@ def recurrence(
     after a student's last read need not be run.
     """
     device, learning = weights.inputs.device, torch.is_grad_enabled()
-    backend = backend_for(device)
+    backend = backend_for(weights)
     if backend is fused:
         weights = weights.projected()
     if (backend is fused and not learning) or _fits(inputs, weights.hidden):

@@ -6,29 +6,27 @@ rows are looked up and the cell is stepped here, which is no more arithmetic tha
 """
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import pad
 
 from kqn_dist.core.batch import Codes, Floats, Ints, offsets_of, ranges
-from kqn_dist.core.devices import exact_arithmetic, to_device
+from kqn_dist.core.devices import exact_arithmetic, look_up, to_device
 from kqn_dist.ops.operands import Backward, Cell, Inputs, Reads, Weights
 
 ONE_HOT_ROWS = 256
 """The widest one-hot input: both answers to 128 skills."""
 
+StatesOf = Callable[[Weights, Inputs, Tensor], tuple[Tensor, Tensor]]
+"""From the starting states: `h` in every state, numbered as in `Reads`, and the final states."""
 
-def run(
-    weights: Weights, inputs: Inputs, reads: Reads, state: Tensor | None, final: bool = True
-) -> tuple[Tensor, Tensor]:
-    """See `recurrence.Backend`."""
-    hidden, students, device = weights.hidden, len(inputs.offsets) - 1, weights.inputs.device
-    placed = partial(to_device, device=device)
-    if state is None:
-        state = weights.inputs.new_zeros(students, weights.state_size)
+
+def states_of(weights: Weights, inputs: Inputs, start: Tensor) -> tuple[Tensor, Tensor]:
+    hidden, students, placed = weights.hidden, len(start), partial(to_device, device=start.device)
 
     # PyTorch packs by time step, longest student first, and takes no empty history.
     lengths = np.diff(inputs.offsets)
@@ -37,35 +35,53 @@ def run(
     owners = order[ranges(np.zeros_like(batch_sizes), batch_sizes)]
     responses = inputs.offsets[owners] + np.repeat(np.arange(len(batch_sizes)), batch_sizes)
 
-    outputs, last = state[:0, :hidden], state
-    if len(responses):
-        rows, active = inputs.rows[responses], placed(order)
-        given = inputs.coefficients
-        coefficients = np.ones(rows.shape, np.float32) if given is None else given[responses]
-        with exact_arithmetic(device):
-            outputs, ends = _rnn(weights, rows, coefficients, batch_sizes, state.index_select(0, active))
-        last = state.index_copy(0, active, ends)
+    rows, active, given = inputs.rows[responses], placed(order), inputs.coefficients
+    coefficients = np.ones(rows.shape, np.float32) if given is None else given[responses]
+    outputs, ends = _rnn(weights, rows, coefficients, batch_sizes, start.index_select(0, active))
 
     row_of_state = np.empty(len(responses) + students, np.int64)
     row_of_state[offsets_of(lengths + 1)[:-1]] = np.arange(students)
     row_of_state[responses + owners + 1] = students + np.arange(len(responses))
-    h = torch.cat([state[:, :hidden], outputs]).index_select(0, placed(row_of_state[reads.states]))
+    return look_up(torch.cat([start[:, :hidden], outputs]), row_of_state), start.index_copy(0, active, ends)
+
+
+def run(
+    weights: Weights,
+    inputs: Inputs,
+    reads: Reads,
+    state: Tensor | None,
+    final: bool = True,
+    states_of: StatesOf = states_of,
+) -> tuple[Tensor, Tensor]:
+    """See `recurrence.Backend`."""
+    hidden, device = weights.hidden, weights.inputs.device
+    if state is None:
+        state = weights.inputs.new_zeros(len(inputs.offsets) - 1, weights.state_size)
+    with exact_arithmetic(device):
+        states, last = states_of(weights, inputs, state) if len(inputs.rows) else (state[:, :hidden], state)
+    h = look_up(states, reads.states)
     if reads.dropout is not None:
-        h = h * placed(reads.dropout.masks).unfold(0, hidden, 1).index_select(0, placed(reads.dropout.starts))
-    asked = placed(reads.rows)
-    vectors = weights.readout.index_select(0, asked)
+        h = h * look_up(to_device(reads.dropout.masks, device).unfold(0, hidden, 1), reads.dropout.starts)
+    readout = torch.cat([weights.readout, weights.readout_bias[:, None]], 1)
+    vectors, bias = look_up(readout, reads.rows).split([hidden, 1], 1)
     if reads.vectors is not None and reads.vector_of is not None:
-        vectors = vectors + pad(reads.vectors, (0, 0, 1, 0)).index_select(0, placed(reads.vector_of + 1))
-    return (h * vectors).sum(1) + weights.readout_bias.index_select(0, asked), last
+        vectors = vectors + look_up(pad(reads.vectors, (0, 0, 1, 0)), reads.vector_of + 1)
+    return (h * vectors).sum(1) + bias.view(-1), last
 
 
 def record(
-    weights: Weights, inputs: Inputs, reads: Reads, state: Tensor | None, final: bool = True
+    weights: Weights,
+    inputs: Inputs,
+    reads: Reads,
+    state: Tensor | None,
+    final: bool = True,
+    states_of: StatesOf = states_of,
 ) -> tuple[Tensor, Tensor, Backward]:
     """See `recurrence.Backend`."""
     leaves = [None if t is None else t.detach().requires_grad_() for t in (reads.vectors, state, *weights)]
     with torch.enable_grad():
-        values, last = run(Weights._make(leaves[2:]), inputs, reads._replace(vectors=leaves[0]), leaves[1])
+        own = Weights._make(leaves[2:]), inputs, reads._replace(vectors=leaves[0]), leaves[1]
+        values, last = run(*own, final, states_of)
 
     def backward(d_values: Tensor, d_final: Tensor | None) -> list[Tensor | None]:
         outputs, given = [values], [d_values]
@@ -90,10 +106,8 @@ def _rnn(
         if len(used) <= ONE_HOT_ROWS:
             hot = table.new_zeros(len(rows), len(used))
             hot.scatter_add_(1, to_device(columns.reshape(rows.shape), table.device), scales)
-            return _packed(
-                weights, hot, table.index_select(0, to_device(used, table.device)), batch_sizes, state
-            )
-    summed = (embedding(to_device(rows, table.device), table) * scales[..., None]).sum(1)
+            return _packed(weights, hot, look_up(table, used), batch_sizes, state)
+    summed = (look_up(table, rows) * scales[..., None]).sum(1)
     if weights.projection is None:
         return _stepped(weights, summed, batch_sizes, state)
     return _packed(weights, summed, weights.projection, batch_sizes, state)
