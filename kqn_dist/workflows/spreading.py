@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
+import pyarrow as pa
 import torch
 
 from kqn_dist.cluster.session import LOCAL
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 RAY_EFFORT = 10_000_000
 """Fewer responses through the network than this are done in this process sooner than Ray could start."""
 
+_THREADED_CORES = 4  # threads keep so many busy, and save the start of Ray and of each worker
 _LEAST_GPUS = 0.01
 
 
@@ -48,7 +50,8 @@ def map_shards(
     context: Context,
 ) -> Iterator[Result]:
     """`work(job, shard)` for each shard, in order. `effort` is that of them all, as in `RAY_EFFORT`."""
-    if not shards or not (gpus or context.address is not None or effort >= RAY_EFFORT):
+    is_large = effort >= RAY_EFFORT and pa.cpu_count() > _THREADED_CORES
+    if not shards or not (gpus or context.address is not None or is_large):
         return a_shard_a_core(partial(work, job), shards)
     context.connect()
     from kqn_dist.cluster import gpu_pool, tasks
