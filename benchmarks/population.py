@@ -12,6 +12,7 @@ import polars as pl
 import kqn_dist
 from benchmarks.measuring import ROOT, Bench, Usage, kqn, python, show
 from kqn_dist.data import simulation
+from kqn_dist.storage.locations import Location
 from kqn_dist.tracking.models import publish
 from kqn_dist.tracking.store import Store
 
@@ -79,50 +80,49 @@ def night_of(bench: Bench, students: int) -> Path:
     return bench.made(f"learners-{students}-night.parquet", write)
 
 
+def copying_seconds(scores: Path, copy: Path) -> float:
+    """How long the disk takes for the states and histories, which a night writes again for everyone."""
+    started = time.perf_counter()
+    for file in [*scores.glob("states/*"), *scores.glob("history/*")]:
+        Location.of(copy / file.name).write(Location.of(file).read_buffer())
+    seconds = time.perf_counter() - started
+    shutil.rmtree(copy)
+    return seconds
+
+
 def population(bench: Bench, students: int = 1_000_000) -> None:
-    out, night, old = bench.work / "learners-scores", night_of(bench, students), bench.baseline
-    default, gru, lstm = (
-        default_model(bench),
-        released_model(bench, "gru", 64),
-        released_model(bench, "lstm", 128),
-    )
+    out, night = bench.work / "learners-scores", night_of(bench, students)
+    models = {ROOT: default_model(bench), bench.baseline: released_model(bench, "gru", 64)}
 
-    def score(model: Path, source: Path, *options: str) -> list[Usage]:
-        """In full, and then a night unless there are `options`."""
-        shutil.rmtree(out, ignore_errors=True)
-        common = "--model", model, "--out", out, "--overwrite", *options
-        runs = [kqn("score", prepared(bench, students, source), *common, source=source)]
-        if not options:
-            runs.append(kqn("score", night, "--from", out, "--changed-only", *common, source=source))
-        shutil.rmtree(out)
-        return runs
+    def score(source: Path, log: Path | None, *options: object) -> Usage:
+        if log is None:
+            shutil.rmtree(out, ignore_errors=True)
+        common = "--model", models[source], "--out", out, "--overwrite", *options
+        return kqn("score", log or prepared(bench, students, source), *common, source=source)
 
-    runs = {
-        "default model": score(default, ROOT),
-        "default model, `--address local`": score(default, ROOT, "--address=local"),
-        "skill-only LSTM 128": score(lstm, ROOT),
-        "0.1.0, skill-only GRU 64": score(gru, old),
-        "0.1.0, skill-only LSTM 128": score(lstm, old),
-    }
-    bases, rows = [usages[0].seconds for name, usages in runs.items() if name.startswith("0.1.0")], []
-    for name, (full, *nights) in runs.items():
-        job = full.result["seconds"]
-        row = [name, full.seconds, *(full.seconds / base for base in bases), job, full.total_gb]
-        for tonight in nights:
-            row += [tonight.result["seconds"], f"{tonight.result['seconds'] / job:.3f}"]
-        rows.append(row + [None] * (8 - len(row)))
+    full, nights = {}, {}
+    for name, source in (("0.1.0, skill-only GRU 64", bench.baseline), ("default model", ROOT)):
+        full[name], nights[name] = score(source, None), score(source, night, "--from", out, "--changed-only")
+    copying = copying_seconds(out, bench.work / "learners-copy")
+    full["default model, `--address local`"] = score(ROOT, None, "--address=local")
+    shutil.rmtree(out)
+
+    old, *jobs = full.values()
     show(
         f"`score`: {students:,} students, 50 responses each, {SKILLS} skills, {QUESTIONS:,} questions",
+        ["", "command, s", "× 0.1.0's time", "job, s", "GB"],
         [
-            "",
-            "command, s",
-            "× 0.1.0's GRU 64",
-            "× its LSTM 128",
-            "job, s",
-            "GB",
-            "a night's job, s",
-            "× the full job",
+            [name, run.seconds, run.seconds / old.seconds, run.result["seconds"], run.total_gb]
+            for name, run in full.items()
         ],
+    )
+    before, tonight = (run.result["seconds"] for run in nights.values())
+    rows = [["0.1.0", before, None, f"{before / old.result['seconds']:.3f}"]]
+    for name, seconds in (("default model", tonight), ("only copying its states and histories", copying)):
+        rows.append([name, seconds, *(f"{seconds / job.result['seconds']:.3f}" for job in jobs)])
+    show(
+        "A night with 1% new responses and `--changed-only`",
+        ["", "job, s", "× the full job", "× the full job with `--address local`"],
         rows,
     )
 
