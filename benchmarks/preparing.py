@@ -161,7 +161,7 @@ def shapes(bench: Bench) -> None:
     }
     rows = []
     for name, arguments in logs.items():
-        ours, old = beside_baseline(bench, "shape", *arguments, repeats=2)
+        ours, old = beside_baseline(bench, "shape", *arguments)
         figures = [ours.seconds, ours.total_gb, old.seconds, old.total_gb, old.seconds / ours.seconds]
         rows.append([name, ours.result["responses"], *figures])
     show("`prepare` on other logs", ["", *COLUMNS], rows)
@@ -169,7 +169,7 @@ def shapes(bench: Bench) -> None:
     rows = []
     for name, file in {
         "a class of 30": bench.simulated("class-of-30.csv", "--students=30", "--questions=500"),
-        "ASSIST2009 with questions": bench.data / "questions" / "assist2009_train.csv.gz",
+        "ASSIST2009 with questions": bench.questions("assist2009"),
     }.items():
         ours, old = (python("-c", READ_LOG, file, source=source).result for source in (ROOT, bench.baseline))
         rows.append([name, ours, old, old / ours])
