@@ -96,10 +96,10 @@ def _growth(bench: Bench, title: str, run: Callable[[Path, Path, Path], Usage]) 
 
 
 def evaluate(bench: Bench) -> None:
-    """On Ray at both sizes, though the smaller would not start it. 0.1.0 has only its own process."""
+    """The whole command. With over four cores the larger log starts Ray, whose memory then counts too."""
 
     def run(log: Path, model: Path, source: Path) -> Usage:
-        return kqn("evaluate", log, "--model", model, *["--address=local"] * (source == ROOT), source=source)
+        return kqn("evaluate", log, "--model", model, source=source)
 
     _growth(bench, "`evaluate`, on 50 responses a student", run)
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import pyarrow as pa
 import torch
 
-from kqn_dist.cluster.session import LOCAL
+from kqn_dist.cluster.session import is_private
 from kqn_dist.core.devices import Movable, choose_device
 from kqn_dist.core.errors import InputError
 from kqn_dist.scoring.threads import a_shard_a_core
@@ -31,7 +31,7 @@ def require_gpus(context: Context, gpus: float) -> None:
         raise InputError(
             f"--gpus-per-worker is 1, a fraction from {_LEAST_GPUS} to share a GPU, or 0 for CPUs."
         )
-    if context.address in (None, LOCAL):  # which is known without starting Ray
+    if is_private(context.address):  # then it is known without starting Ray
         _gpu("This machine")
         return
     context.connect()

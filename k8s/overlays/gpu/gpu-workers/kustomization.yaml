@@ -1,4 +1,4 @@
-# A second worker group, like the first but with a GPU. Trials go there; scoring stays on CPUs.
+# A second worker group, like the first but with a GPU. Trials go there; scoring does only with --gpus-per-worker.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
