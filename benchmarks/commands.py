@@ -1,12 +1,15 @@
 """Every command and Python function, whole, on a small and a large input."""
 
+import json
 import os
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import polars as pl
 
@@ -84,29 +87,36 @@ def _session(folder: Path, students: int) -> Iterator[tuple[str, Usage]]:
 
 
 def plain_tune(bench: Bench) -> None:
-    """Each side starts with no dataset cache and no MLflow store, but with its kernels compiled."""
+    """Each side starts with no dataset cache and no MLflow store, but with its kernels compiled.
 
-    def tune(source: Path, *options: str) -> Usage:
-        train, test = bench.questions("assist2009"), bench.questions("assist2009", "test")
-        with (
-            tempfile.TemporaryDirectory(dir=bench.work) as home,
-            mock.patch.dict(os.environ, KQN_DIST_HOME=home),
-        ):
-            return kqn("tune", train, "--test", test, *options, source=source)
+    Memory is not watched here: trials fill the cores, so that would take time from them.
+    """
+
+    def tune(source: Path, *options: str) -> tuple[float, dict[str, Any]]:
+        data = [bench.questions("assist2009"), "--test", bench.questions("assist2009", "test")]
+        command = [sys.executable, "-m", "kqn_dist", "tune", *data, *options, "--json"]
+        with tempfile.TemporaryDirectory(dir=bench.work) as home:
+            env, started = (
+                os.environ | {"PYTHONPATH": str(source), "KQN_DIST_HOME": home},
+                time.perf_counter(),
+            )
+            done = subprocess.run(command, cwd=source, env=env, check=True, capture_output=True)
+            return time.perf_counter() - started, json.loads(done.stdout)
 
     def compile_baseline(mark: Path) -> None:
         tune(bench.baseline, "--set=epochs=1")
         mark.touch()
 
     bench.made(f"{bench.baseline.name}/compiled-for-tune", compile_baseline)
+    tune(ROOT, "--set=epochs=1")
     runs = {"0.1.0": tune(bench.baseline), "this release": tune(ROOT)}
     show(
         "Plain `tune` on the raw assist2009 file",
-        ["", "seconds", "of 0.1.0's time", "GB", "trials", "validation AUC", "test AUC"],
+        ["", "seconds", "of 0.1.0's time", "trials", "validation AUC", "test AUC"],
         (
-            [name, run.seconds, run.seconds / runs["0.1.0"].seconds, run.total_gb, run.result["trials"]]
-            + [f"{100 * run.result[key]:.2f}" for key in ("valid_auc", "test_auc")]
-            for name, run in runs.items()
+            [name, seconds, seconds / runs["0.1.0"][0], result["trials"]]
+            + [f"{100 * result[key]:.2f}" for key in ("valid_auc", "test_auc")]
+            for name, (seconds, result) in runs.items()
         ),
     )
 

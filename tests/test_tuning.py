@@ -25,6 +25,7 @@ from kqn_dist.data import shards, simulation
 from kqn_dist.storage.locations import Location
 from kqn_dist.tracking.store import Store
 from kqn_dist.workflows.training_data import TrainingData
+from kqn_dist.workflows.trial_results import conclude
 from tests import tracing
 from tests.deployment.site import require_loopback_only
 from tests.helpers import (
@@ -290,7 +291,7 @@ def child_run(store, name):
     return store.client.search_runs([store.experiment], f"tags.kqn.trial = '{name}'")[0].info.run_id
 
 
-def test_plain_tune_registers_the_winner_trained_on_all_students(store, log, log_file, tmp_path):
+def test_plain_tune_registers_the_winner_trained_on_all_students(store, log, log_file, tmp_path, request):
     result = run("tune", log_file, "--cpus-per-worker=1")
     board = result["leaderboard"]
     assert sorted(row["settings"]["learning_rate"] for row in board) == [0.007, 0.014]
@@ -300,13 +301,9 @@ def test_plain_tune_registers_the_winner_trained_on_all_students(store, log, log
         Settings.of(result["best"] | {"epochs": result["best_epoch"]}),
     )
     refit = replace(data.trial(Location.of(tmp_path / "refit"), settings), train=data.everyone, valid=None)
-    refit.run()
-    torch.testing.assert_close(
-        kqn_dist.load(result["model"]).saved.network.state_dict(),
-        refit.network().state_dict(),
-        atol=0.01,  # this process has more threads, which round otherwise
-        rtol=0,
-    )
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    expected = conclude(data, None, refit, threads=1).model.network.state_dict()
+    torch.testing.assert_close(kqn_dist.load(result["model"]).saved.network.state_dict(), expected)
 
 
 def test_asha_stops_poor_trials_of_a_demo_that_registers_apart(store):
