@@ -50,7 +50,7 @@ class Run:
     split: Split
     settings: Settings
     dkt: bool = False
-    vectors_of: "Run | None" = None  # for DKT+KQN
+    vectors_of: Run | None = None  # for DKT+KQN
     labels: tuple[int, ...] = ()  # each skill's cluster, to train on in its place
 
     @property

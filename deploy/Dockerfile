@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile -t kqn-dist:cpu --build-arg TORCH_INDEX=URL_OF_THE_CPU_WHEELS .
 #   docker build -f deploy/Dockerfile -t kqn-dist:cuda --build-arg VARIANT=cuda .
 # PyTorch's CUDA wheels bring their own libraries, so both variants start from the same image.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 
 ARG VARIANT=cpu
 ARG TORCH_INDEX=

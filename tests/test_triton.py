@@ -30,8 +30,9 @@ class WithoutLayouts:
     def arange(self, start, end, layout):
         return tl.arange(start, end)
 
-    def load(self, *arguments):
-        tensor = tl.load(*arguments)
+    def load(self, pointers, mask=None, other=None):
+        # The interpreter holds a broadcast flag as an integer, which its own `load` refuses.
+        tensor = tl.load(pointers, None if mask is None else tl.where(mask, 1, 0) > 0, other)
         tensor.type.layout = None
         return tensor
 
@@ -81,7 +82,9 @@ def test_the_kernels_compile_for_the_oldest_card_that_they_are_used_on(
         dict.fromkeys(kernel.arg_names, "*fp32") | {"offsets": "*i64"} | dict.fromkeys(constants, "constexpr")
     )
     source = GluonASTSource(kernel, types, constants)
-    compiled = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": warps})
+    compiled = triton.compile(
+        source, GPUTarget("cuda", 80, 32), {"num_warps": warps, "enable_fp_fusion": True}
+    )
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= 4 * gates * size  # so the weights never pass through shared memory
 

@@ -72,7 +72,7 @@ class Layout:
     heat_range: tuple[float, float]
 
     @classmethod
-    def of(cls, study: Study) -> "Layout":
+    def of(cls, study: Study) -> Layout:
         main, order, distance = study.subjects[0], leaves_list(study.merges), study.choices.distance
         model, skills, vectors = main.model, main.usable[order], main.points(distance)[order]
         sample = np.linspace(0, len(order) - 1, min(len(order), _HEAT_PIXELS)).round().astype(int)

@@ -55,7 +55,7 @@ class MantelTest:
     pairs: NDArray[np.float32]
 
     @classmethod
-    def of(cls, first: Array, second: Array, method: str) -> "MantelTest | None":
+    def of(cls, first: Array, second: Array, method: str) -> MantelTest | None:
         """From condensed matrices, which it overwrites. None if either is constant."""
         for values in (first, second):
             if np.ptp(values) <= 1e-12 * abs(values[0]):

@@ -45,7 +45,7 @@ class Subject:
     _points: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def of(cls, name: str, model: SavedModel, min_responses: int) -> "Subject":
+    def of(cls, name: str, model: SavedModel, min_responses: int) -> Subject:
         rare = np.array(model.skill_responses) < min_responses
         empty = ~model.skill_vectors.any(1)
         excluded = {
@@ -69,7 +69,7 @@ class Subject:
             self._points[distance] = distances.points(self.model, self.usable, distance)
         return self._points[distance][places]
 
-    def shared_with(self, other: "Subject") -> tuple[Ints, Ints]:
+    def shared_with(self, other: Subject) -> tuple[Ints, Ints]:
         """The places in each of the usable skills that both have."""
         theirs = codes_in(self.ids, other.ids).astype(np.int64)
         ours = np.flatnonzero(theirs >= 0)

@@ -129,7 +129,7 @@ class _Luggage:
         return entry
 
 
-def _follow(client: "Jobs", job: str, as_json: bool = False) -> None:
+def _follow(client: Jobs, job: str, as_json: bool = False) -> None:
     """Stream the job's output, and end with its exit status."""
     import os
 

@@ -6,7 +6,7 @@ Ray itself retries a call on the actor that lost it, and waits for ever if no GP
 from collections import Counter
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -15,10 +15,8 @@ from kqn_dist.cluster.placement import gpu_workers
 from kqn_dist.cluster.tasks import RETRIES, plain_errors
 from kqn_dist.core.errors import KqnError
 
-Result = TypeVar("Result")
 
-
-def over_shards(
+def over_shards[Result](
     start: Callable[[], Callable[[int], Result]], shards: list[int], gpus: float
 ) -> Iterator[Result]:
     """An ordered `map` on actors with `gpus` each. An actor gets its function from `start`, once."""

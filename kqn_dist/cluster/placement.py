@@ -53,7 +53,7 @@ class Capacity:
     promised: int = 0  # the trials at once that the autoscaler makes room for
 
     @classmethod
-    def obtain(cls, trials: int, workers: int, cpus: int | None, gpus: float | None) -> "Capacity":
+    def obtain(cls, trials: int, workers: int, cpus: int | None, gpus: float | None) -> Capacity:
         """Wait until the cluster can run a trial. `gpus=None` is one each, if it has or can start any."""
         if gpus is not None and (gpus > 1 or (workers > 1 and 0 < gpus < 1)):
             raise InputError(

@@ -3,16 +3,13 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import RayTaskError
 
 from kqn_dist.cluster.placement import require_cpu
 from kqn_dist.core.errors import KqnError
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 RETRIES = 5  # of a task whose worker is lost
 
@@ -33,7 +30,7 @@ def _call(function: Callable[[Any], Any], item: Any) -> Any:
     return function(item)
 
 
-def spread(function: Callable[[A], B], items: Iterable[A], cpus: int = 1) -> Iterator[B]:
+def spread[A, B](function: Callable[[A], B], items: Iterable[A], cpus: int = 1) -> Iterator[B]:
     """An ordered `map`, as Ray tasks."""
     require_cpu()
     shared = ray.put(function)
@@ -43,7 +40,7 @@ def spread(function: Callable[[A], B], items: Iterable[A], cpus: int = 1) -> Ite
             yield ray.get(result)
 
 
-def over_shards(function: Callable[[int], B], shards: list[int]) -> Iterator[B]:
+def over_shards[B](function: Callable[[int], B], shards: list[int]) -> Iterator[B]:
     """An ordered `map` over shards, as a Ray Data job.
 
     Workers read and write the shards themselves, so only shard numbers and results pass through Ray.

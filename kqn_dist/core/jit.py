@@ -4,12 +4,10 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numba.extending
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # numba renews a cached function when its own file changes, but not when one that it builds on does.
 _OPS = [f"ops/cpu/{name}" for name in ("simd", "buffers", "matmul", "cells", "planning")]
@@ -30,7 +28,7 @@ def _version(module: str) -> int:
     return zlib.crc32(b"".join((Path(__file__).parents[1] / f"{name}.py").read_bytes() for name in names))
 
 
-def compiled(**options: object) -> Callable[[F], F]:
+def compiled[F: Callable[..., Any]](**options: object) -> Callable[[F], F]:
     """Compile without the GIL, and cache beside the package or else in the user's cache folder."""
 
     def decorate(function: F) -> F:

@@ -28,7 +28,7 @@ class HistoryLoader:
     students: int
 
     @classmethod
-    def of(cls, histories: Histories) -> "HistoryLoader":
+    def of(cls, histories: Histories) -> HistoryLoader:
         return cls(lambda _: histories, [histories.responses], len(histories))
 
     def __iter__(self) -> Iterator[Histories]:
@@ -39,7 +39,7 @@ class HistoryLoader:
             for shard in range(len(self.sizes)):
                 yield from self.read(shard).chunks(CHUNK)
 
-    def map(self, function: Callable[[Histories], Histories]) -> "HistoryLoader":
+    def map(self, function: Callable[[Histories], Histories]) -> HistoryLoader:
         return replace(self, read=partial(_mapped, self.read, function))
 
     def head(self, responses: int) -> Histories:

@@ -3,7 +3,7 @@
 Indices are unsigned, which saves numba a test for negative ones. Nothing checks their bounds.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,13 @@ from kqn_dist.core.batch import Codes, Ints
 from kqn_dist.core.jit import compiled
 from kqn_dist.data.intrinsics import copy, word
 
-T = TypeVar("T", bound=np.generic)
 Bytes = NDArray[np.uint8]
 Places = NDArray[np.uint32]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def read_only(array: NDArray[T]) -> NDArray[T]:
+def read_only[T: np.generic](array: NDArray[T]) -> NDArray[T]:
     """A view that numba compiles for once, whoever owns the memory."""
     view = array.view()
     view.flags.writeable = False
@@ -42,7 +41,9 @@ def encode(texts: Any) -> tuple[Codes, Any]:
     return codes, texts.take(firsts)
 
 
-def lookup(table: NDArray[T], codes: Codes | Places, out: NDArray[T] | None = None) -> NDArray[T]:
+def lookup[T: np.generic](
+    table: NDArray[T], codes: Codes | Places, out: NDArray[T] | None = None
+) -> NDArray[T]:
     """`table[codes]`, without NumPy's copy of the codes in 64 bits."""
     out = np.empty(len(codes), table.dtype) if out is None else out
     bits = f"u{table.itemsize}"  # one compiled loop for each size
@@ -93,7 +94,7 @@ def whole(column: Any) -> Any:
 
 
 @compiled()
-def _lookup(table: NDArray[T], codes: Places, out: NDArray[T]) -> None:
+def _lookup[T: np.generic](table: NDArray[T], codes: Places, out: NDArray[T]) -> None:
     for row in range(len(codes)):
         out[row] = table[codes[row]]
 
@@ -107,7 +108,7 @@ def _count(codes: Places, size: int) -> Ints:
 
 
 @compiled()
-def _scatter(values: NDArray[T], places: Places, out: NDArray[T]) -> None:
+def _scatter[T: np.generic](values: NDArray[T], places: Places, out: NDArray[T]) -> None:
     for row in range(len(values)):
         out[places[row]] = values[row]
 

@@ -54,7 +54,7 @@ def fingerprint_of(entry: Entry) -> str | None:
     """As its own format has it, or None if the entry is not whole."""
     try:
         return (entry.folder / MANIFEST).read_json().get("fingerprint")
-    except (InputError, FileNotFoundError):
+    except InputError, FileNotFoundError:
         return None
 
 

@@ -29,7 +29,7 @@ class Tally:
     pairs: Pairs | None
 
     @classmethod
-    def of(cls, shard: Shard, skill_hashes: NDArray[np.uint64], reading: Reading) -> "Tally":
+    def of(cls, shard: Shard, skill_hashes: NDArray[np.uint64], reading: Reading) -> Tally:
         histories = shard.histories
         attempts, blocks = (int(np.count_nonzero(histories[name])) for name in ("start", "block"))
         return cls(

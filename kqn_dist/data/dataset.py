@@ -86,7 +86,7 @@ class Dataset:
     v1: migration.V1 | None = None  # its shards are of format 1, and are upgraded as they are read
 
     @classmethod
-    def open(cls, folder: Location) -> "Dataset | None":
+    def open(cls, folder: Location) -> Dataset | None:
         manifest = DATASET.read(folder)
         if manifest is None:
             return None

@@ -28,7 +28,7 @@ class Pairs:
     answers: NDArray[np.int32]  # [pairs, 4]: how often they were wrong-wrong, wrong-right, and so on
 
     @classmethod
-    def of(cls, histories: Histories, skills: int, reading: Reading) -> "Pairs | None":
+    def of(cls, histories: Histories, skills: int, reading: Reading) -> Pairs | None:
         """None where the log itself shows which rows were one answer, or is too short to tell."""
         if reading.columns.keys() & {"item", "attempt", "bundle"} or histories.responses < 50:
             return None

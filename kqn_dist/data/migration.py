@@ -51,7 +51,7 @@ class V1:
     dropped_examples: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, manifest: Mapping[str, object]) -> "V1":
+    def of(cls, manifest: Mapping[str, object]) -> V1:
         return from_json(cls, manifest, "A manifest of format 1")
 
     def reading(self) -> Reading:

@@ -26,7 +26,7 @@ def to_seconds(moment: Moment, what: str) -> int:
         seconds = math.floor(value) * units.NANOSECONDS[units.epoch_unit(value) or "s"] // units.BILLION
         if abs(seconds) < 2**38:
             return seconds
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         pass
     raise InputError(
         f"{what} takes a time such as 2024-01-31 14:05:09, or seconds since 1970, not {moment!r}."

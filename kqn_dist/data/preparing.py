@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from kqn_dist.core.errors import InputError
 from kqn_dist.data.building import Built, build_shard, describe
@@ -29,7 +29,6 @@ from kqn_dist.storage.locations import Location
 from kqn_dist.storage.manifests import to_json
 from kqn_dist.storage.publishing import Transaction
 
-R = TypeVar("R")
 _Unstored = tuple[dict[str, Any], Built]  # a shard's files, by name
 
 
@@ -121,7 +120,7 @@ def _items(options: ReadOptions) -> ItemSkills | None:
     return item_skills(options.item_skills, options) if options.item_skills else None
 
 
-def _build_all(
+def _build_all[R](
     profile: InputProfile, build: Callable[[InputProfile], list[tuple[R, Built]]]
 ) -> tuple[InputProfile, list[tuple[R, Built]]]:
     """Build the shards, and again if students' rows, seen together, show that the order runs otherwise."""

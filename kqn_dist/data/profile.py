@@ -35,7 +35,7 @@ class InputProfile:
     second_reading: bool  # of an order column that could be read in two ways: see `times`
 
     @classmethod
-    def of(cls, chunks: Sequence[Findings], options: ReadOptions, where: Sequence[str]) -> "InputProfile":
+    def of(cls, chunks: Sequence[Findings], options: ReadOptions, where: Sequence[str]) -> InputProfile:
         """`where` names each source. Only a later night may have no rows."""
         if not chunks:
             if options.remembered is None:
@@ -70,7 +70,7 @@ class InputProfile:
             and columns["order"] != columns.get("attempt")
         )
 
-    def revised(self, trend: Trend) -> "InputProfile":
+    def revised(self, trend: Trend) -> InputProfile:
         """This profile, with what students' rows show about the order column."""
         reading, before = self.reading, self.options.remembered
         name = reading.columns.get("order", "")

@@ -40,7 +40,7 @@ class Provenance:
     sums: str = ""  # whole numbers, period by period
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Provenance":
+    def of(cls, dataset: Dataset) -> Provenance:
         responses, edges = dataset.summary.responses, _edges(dataset) if is_timed(dataset) else []
         sums = _sketch(dataset, edges)[0].ravel().tolist() if responses >= _FEWEST_RESPONSES else []
         return cls(dataset.fingerprint, responses, edges, " ".join(map(str, sums)))

@@ -105,14 +105,14 @@ class Shard(Ragged):
         return f"{part_name(index)}.students.parquet", f"{part_name(index)}.responses.parquet"
 
     @classmethod
-    def read(cls, content: Callable[[str], Any], index: int, columns: list[str] | None = None) -> "Shard":
+    def read(cls, content: Callable[[str], Any], index: int, columns: list[str] | None = None) -> Shard:
         students, responses = (pq.ParquetFile(pa.BufferReader(content(n))) for n in cls.file_names(index))
         if columns is not None:
             columns = [name for name in columns if name in responses.schema_arrow.names]
         return cls(pl.DataFrame(students.read()), pl.DataFrame(responses.read(columns, use_threads=False)))
 
     @classmethod
-    def join(cls, parts: Sequence["Shard"]) -> "Shard":
+    def join(cls, parts: Sequence[Shard]) -> Shard:
         rows = pl.concat([part.rows for part in parts], how="diagonal")
         return cls(pl.concat([part.students for part in parts]), rows)
 

@@ -5,7 +5,6 @@ and `item`.
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -14,8 +13,6 @@ from numpy.typing import NDArray
 from kqn_dist.core.batch import Flags, Ints
 from kqn_dist.core.jit import compiled
 from kqn_dist.data.arrays import Places, lookup, read_only
-
-T = TypeVar("T", bound=np.generic)
 
 _NONE = read_only(np.empty(0, np.int32))
 
@@ -118,11 +115,11 @@ class Trend:
     turns: int = 0  # summed over students: the rarer of rising and falling
     restarts: int = 0  # returns to a student's lowest value
 
-    def __add__(self, other: "Trend") -> "Trend":
+    def __add__(self, other: Trend) -> Trend:
         return Trend(*(value + getattr(other, name) for name, value in vars(self).items()))
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, may_restart: bool) -> "Trend":
+    def of(cls, rows: pl.DataFrame, may_restart: bool) -> Trend:
         """Of rows in file order, with their `source`."""
         students = _column(rows, "student", np.int32)
         rises, falls = _steps(students, *_times(rows), _column(rows, "source", np.int32))
@@ -147,7 +144,7 @@ class Trend:
         return 2 * self.restarts > self.turns
 
 
-def _column(rows: pl.DataFrame, name: str, kind: type[T]) -> NDArray[T]:
+def _column[T: np.generic](rows: pl.DataFrame, name: str, kind: type[T]) -> NDArray[T]:
     column = rows[name].fill_null(0) if rows[name].has_nulls() else rows[name]
     return read_only(column.to_numpy().astype(kind, copy=False))
 

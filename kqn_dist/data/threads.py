@@ -4,13 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 _MAX_THREADS = 8  # each holds a chunk or a shard in memory
 
@@ -18,10 +15,10 @@ _MAX_THREADS = 8  # each holds a chunk or a shard in memory
 class Spread(Protocol):
     """An ordered `map` that runs its calls side by side."""
 
-    def __call__(self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]: ...
+    def __call__[A, B](self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]: ...
 
 
-def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+def in_threads[A, B](function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """A `Spread` that takes items only as fast as it finishes them."""
     rest = iter(items)
     firsts = deque(islice(rest, 2))

@@ -101,7 +101,7 @@ class KQN(Network):
         return logits.index_add_(0, placed(f.described), shifts), State(h, f.records)
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "KQN":
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> KQN:
         recurrent, (skills, mlp_hidden) = tensors["recurrent"], tensors["skill_rows"].shape
         with torch.random.fork_rng(devices=[]):
             rnn, dim = Cell.of(recurrent).name, len(tensors["knowledge.bias"])

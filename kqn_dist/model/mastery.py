@@ -35,7 +35,7 @@ class Readout(NamedTuple):
     column_of: Codes  # by the model's code, or -1
 
     @classmethod
-    def of(cls, tables: Tables, skills: Codes | None = None) -> "Readout":
+    def of(cls, tables: Tables, skills: Codes | None = None) -> Readout:
         """For these of the model's skills, or for all."""
         weights, head = tables
         hidden, column_of = weights.hidden, np.full(len(weights.readout), -1, np.int32)

@@ -55,7 +55,7 @@ class Tables(NamedTuple):
     """A network's parameters, in the form that a batch meets them."""
 
     weights: Weights
-    head: "Head | None"
+    head: Head | None
 
 
 class Network(nn.Module):

@@ -45,7 +45,7 @@ class Questions:
     def vectors(self) -> int:
         return int(self.slots.max()) + 1
 
-    def of_all_students(self) -> "Questions":
+    def of_all_students(self) -> Questions:
         names = ("skill_logits", "difficulties", "responses")
         return replace(self, **{name: getattr(self, name)[:, -1:].copy() for name in names})
 
@@ -56,7 +56,7 @@ class Questions:
         return safetensors.numpy.save({field.name: getattr(self, field.name) for field in fields(self)})
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Questions":
+    def from_bytes(cls, content: bytes) -> Questions:
         return cls(**safetensors.numpy.load(content))
 
     @cached_property

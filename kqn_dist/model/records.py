@@ -66,7 +66,7 @@ class Responses(NamedTuple):
     evidence: Floats
 
     @classmethod
-    def of(cls, batch: Histories) -> "Responses":
+    def of(cls, batch: Histories) -> Responses:
         """Where the log has no questions, each is the typical one."""
         missing = {
             "time": np.int64(NO_TIME),

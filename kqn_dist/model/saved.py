@@ -53,7 +53,7 @@ class SavedModel:
     skill_pairs: SkillPairs | None = None  # format 1 has none
     origin: dict[str, Any] = field(default_factory=dict)  # `date`, `students`, `responses`, `fingerprint`
 
-    def to(self, device: torch.device) -> "SavedModel":
+    def to(self, device: torch.device) -> SavedModel:
         """The same model, scoring on `device`."""
         if device == self.network.device:
             return self
@@ -105,7 +105,7 @@ class SavedModel:
         (folder / HEADER).write_json(header | {"origin": self.origin, "sha256": checksums})
 
     @classmethod
-    def load(cls, folder: Location, name: str | None = None) -> "SavedModel":
+    def load(cls, folder: Location, name: str | None = None) -> SavedModel:
         what = f"The model {name or folder.shown}"
         header = (folder / HEADER).read_json()
         check_format(what, header.get("format"), FORMAT)

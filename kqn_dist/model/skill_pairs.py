@@ -27,10 +27,10 @@ class SkillPairs:
     def __len__(self) -> int:
         return len(self.first)
 
-    def take(self, rows: Ints | Flags) -> "SkillPairs":
+    def take(self, rows: Ints | Flags) -> SkillPairs:
         return SkillPairs(*(getattr(self, field.name)[rows] for field in fields(self)))
 
-    def among(self, skills: Ints, count: int) -> "SkillPairs":
+    def among(self, skills: Ints, count: int) -> SkillPairs:
         """The pairs within these of the `count` skills, which are numbered by their place in `skills`."""
         places = np.full(count, -1, np.int32)
         places[skills] = np.arange(len(skills))
@@ -41,5 +41,5 @@ class SkillPairs:
         return safetensors.numpy.save({name: np.ascontiguousarray(a) for name, a in vars(self).items()})
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "SkillPairs":
+    def from_bytes(cls, content: bytes) -> SkillPairs:
         return cls(**safetensors.numpy.load(content))

@@ -28,21 +28,21 @@ class Queries(NamedTuple):
     responses: Ints
 
     @classmethod
-    def typical(cls, states: Ints, skills: Codes) -> "Queries":
+    def typical(cls, states: Ints, skills: Codes) -> Queries:
         return cls(states, skills, np.full(len(states), -1))
 
     @classmethod
-    def none(cls) -> "Queries":
+    def none(cls) -> Queries:
         return cls.typical(np.empty(0, np.int64), np.empty(0, np.int32))
 
     @classmethod
-    def own(cls, histories: Histories) -> "Queries":
+    def own(cls, histories: Histories) -> Queries:
         """Each response, asked of the state before its block: the only one that may predict it."""
         states = _states_before_blocks(histories.offsets, histories["block"])
         return cls(states, histories["skill"], np.arange(len(states)))
 
     @classmethod
-    def join(cls, parts: Sequence["Queries"]) -> "Queries":
+    def join(cls, parts: Sequence[Queries]) -> Queries:
         return cls._make(np.concatenate(column) for column in zip(*parts, strict=True))
 
 
@@ -57,7 +57,7 @@ class Attempts(NamedTuple):
     correct: Flags
 
     @classmethod
-    def of(cls, histories: Histories) -> "Attempts":
+    def of(cls, histories: Histories) -> Attempts:
         return cls(
             *_attempts(histories.offsets, histories["correct"], histories["start"], histories["block"])
         )
@@ -83,7 +83,7 @@ class Targets(NamedTuple):
     @classmethod
     def ask(
         cls, histories: Histories, attempts: Attempts, states: Ints, about: Ints, own: int | None = None
-    ) -> "Targets":
+    ) -> Targets:
         """Ask each of `states` about the attempt beside it in `about`.
 
         Targets after the first `own` ask only about its skills, and so about a typical question.
@@ -95,7 +95,7 @@ class Targets(NamedTuple):
         return cls(Queries(asked, skills, responses), target_of, shares, len(about))
 
     @classmethod
-    def scored(cls, histories: Histories) -> tuple["Targets", Flags]:
+    def scored(cls, histories: Histories) -> tuple[Targets, Flags]:
         """What `auc` counts, and the answers: as in the paper, every attempt but a student's first."""
         attempts = Attempts.of(histories)
         about = np.flatnonzero(attempts.positions)

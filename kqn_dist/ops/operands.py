@@ -21,7 +21,7 @@ class Cell(Enum):
     LSTM = (0.0, 1.0, 0.0, 0.0)
 
     @classmethod
-    def of(cls, recurrent: Tensor) -> "Cell":
+    def of(cls, recurrent: Tensor) -> Cell:
         gates, hidden = recurrent.shape
         return cls.LSTM if gates == 4 * hidden else cls.GRU
 

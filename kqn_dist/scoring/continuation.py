@@ -40,7 +40,7 @@ class Continuation:
     overlaps: bool = True  # whether a row without an id that looks like a scored one is that row
 
     @classmethod
-    def of(cls, old: pl.DataFrame, new: pl.DataFrame, reading: Reading, settled: Restarts) -> "Continuation":
+    def of(cls, old: pl.DataFrame, new: pl.DataFrame, reading: Reading, settled: Restarts) -> Continuation:
         found = cls(settled, bool(settled.ids), bool(settled.positions) and reading.order == "number")
         if reading.order == "number" and settled.positions is None:
             conflicts = _position_conflicts(old, new, reading)

@@ -51,7 +51,7 @@ class Job:
     model: SavedModel
     options: ScoreOptions
 
-    def to(self, device: torch.device) -> "Job":
+    def to(self, device: torch.device) -> Job:
         return replace(self, model=self.model.to(device))
 
     @property

@@ -25,7 +25,7 @@ class Cohort:
     states: States
     practice: Practice | None  # unknown if there are only states, of a model that keeps no record
 
-    def span(self, first: int, last: int) -> "Cohort":
+    def span(self, first: int, last: int) -> Cohort:
         practice = None if self.practice is None else self.practice.span(first, last)
         return Cohort(self.students[first:last], self.states.span(first, last), practice)
 
@@ -41,7 +41,7 @@ class Columns:
     rare: Flags
 
     @classmethod
-    def of(cls, model: SavedModel, codes: Codes, thresholds: Thresholds) -> "Columns":
+    def of(cls, model: SavedModel, codes: Codes, thresholds: Thresholds) -> Columns:
         column_of = np.full(len(model.skill_ids), -1, np.int32)
         column_of[codes] = np.arange(len(codes))
         ids = pa.array([model.skill_ids[code] for code in codes])

@@ -31,7 +31,7 @@ class Tallies:
     left_out: Ints  # of the comparison: targets that the model lacks, that the other does, and that both do
 
     @classmethod
-    def empty(cls, skills: int) -> "Tallies":
+    def empty(cls, skills: int) -> Tallies:
         return cls(Tally(), Slices(skills), PairedTally(), np.zeros(3, np.int64))
 
 
@@ -42,7 +42,7 @@ class Evaluation:
     against: SavedModel | None = None
     only_compare: bool = False
 
-    def to(self, device: torch.device) -> "Evaluation":
+    def to(self, device: torch.device) -> Evaluation:
         return replace(self, model=self.model.to(device), against=self.against and self.against.to(device))
 
     @property

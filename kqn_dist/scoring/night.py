@@ -72,9 +72,7 @@ class Night:
     continuation: Continuation = Continuation()  # noqa: RUF009
 
     @classmethod
-    def of(
-        cls, dataset: Dataset, content: str, earlier: Earlier | None, restarts: Restarts | None
-    ) -> "Night":
+    def of(cls, dataset: Dataset, content: str, earlier: Earlier | None, restarts: Restarts | None) -> Night:
         """`content` is the `content_digest`, and `restarts` what the user has said, if anything."""
         skills = dataset.skills.ids
         if earlier is None:

@@ -45,7 +45,7 @@ class Counts:
     starting_state_students: int = 0
     history_responses: int = 0
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: Counts) -> Counts:
         return Counts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
@@ -82,7 +82,7 @@ class Manifest:
     files: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, stored: Json, folder: Location) -> "Manifest":
+    def of(cls, stored: Json, folder: Location) -> Manifest:
         return from_json(cls, stored, (folder / MANIFEST).shown)
 
     def is_intact(self, folder: Location) -> bool:
@@ -123,7 +123,7 @@ class Earlier:
     v1: V1 | None
 
     @classmethod
-    def open(cls, folder: Location) -> "Earlier | None":
+    def open(cls, folder: Location) -> Earlier | None:
         if (stored := SCORES.read(folder)) is None:
             return None
         manifest = Manifest.of(stored, folder)
@@ -143,7 +143,7 @@ class Earlier:
     def former_inputs(self) -> list[str]:
         return self.manifest.inputs if self.v1 else self.manifest.former_inputs
 
-    def read(self, buckets: range, reading: Reading, states: bool = False) -> "Stored":
+    def read(self, buckets: range, reading: Reading, states: bool = False) -> Stored:
         """The students of `buckets`. `reading` is tonight's, which follows this result's."""
         parts, cells = [], list[Any]()
         for index in shards.overlapping(buckets, self.manifest.shards):

@@ -158,7 +158,7 @@ def _decoded(cell: Any, student: str) -> bytes:
     """Many encoders break base64 into lines."""
     try:
         return cell if isinstance(cell, bytes) else base64.b64decode("".join(cell.split()), validate=True)
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         raise InputError(f"The state of student '{student}' is not base64 text.") from None
 
 

@@ -15,7 +15,7 @@ class Spelling:
     width: int  # to which zeros pad them, or 0
 
     @classmethod
-    def of(cls, ids: pl.Series) -> "Spelling | None":
+    def of(cls, ids: pl.Series) -> Spelling | None:
         """None if no id is a number, or if the point may tell ids apart, as with 7 and 7.0, or 7.1."""
         numbers = ids.filter(ids.str.contains(r"^[0-9]+(\.[0-9]+)?$"))
         if numbers.is_empty():

@@ -61,7 +61,7 @@ class LiveModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return LiveModel, (self.saved,)
 
-    def __deepcopy__(self, _: object) -> "LiveModel":
+    def __deepcopy__(self, _: object) -> LiveModel:
         return self
 
     def attempt(self, skills: Skills) -> Codes:
@@ -204,7 +204,7 @@ def split_state(model: SavedModel, state: Floats | bytes) -> tuple[Floats, Float
     )
     try:
         values = np.array(np.frombuffer(state, "<f4") if isinstance(state, bytes) else state, "<f4").ravel()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise damaged from None
     bare = len(values) == size and model.format == 1  # such a model's states had no mark
     mark, record = values[size : size + MARK_SIZE], values[size + MARK_SIZE :]

@@ -1,16 +1,13 @@
 """Running a network on several shards at once, in this process."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import torch
 
 from kqn_dist.data.threads import in_threads
 
-Result = TypeVar("Result")
 
-
-def a_shard_a_core(work: Callable[[int], Result], shards: Sequence[int]) -> Iterator[Result]:
+def a_shard_a_core[Result](work: Callable[[int], Result], shards: Sequence[int]) -> Iterator[Result]:
     """An ordered `map`. With a shard for each core, threads within a shard would only spin."""
 
     def on_one_core(shard: int) -> Result:

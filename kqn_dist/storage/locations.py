@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -17,9 +17,7 @@ from kqn_dist.core.errors import InputError, KqnError
 from kqn_dist.storage import remote
 from kqn_dist.storage.retries import without_waiting
 
-T = TypeVar("T")
-
-fences: dict["Location", Callable[[], None]] = {}
+fences: dict[Location, Callable[[], None]] = {}
 """For each folder that this process has leased, a check that comes before every change below it."""
 
 
@@ -36,7 +34,7 @@ class Location:
     path: str
 
     @classmethod
-    def of(cls, name: "str | os.PathLike[str] | Location") -> "Location":
+    def of(cls, name: str | os.PathLike[str] | Location) -> Location:
         if isinstance(name, Location):
             return name
         scheme, found, rest = os.fspath(name).removeprefix("file://").partition("://")
@@ -56,7 +54,7 @@ class Location:
         vars(self).update(state)
         remote.answered.add(self.root)  # it answered the driver, so a worker should wait for it
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return Location(self.root, f"{self.path.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
@@ -72,7 +70,7 @@ class Location:
         return self.path.rpartition("/")[2]
 
     @property
-    def parent(self) -> "Location":
+    def parent(self) -> Location:
         return Location(self.root, self.path.rpartition("/")[0] or "/")
 
     @property
@@ -83,7 +81,7 @@ class Location:
     def filesystem(self) -> Any:
         return _filesystem(self.root)
 
-    def with_retries(self, action: Callable[[], T]) -> T:
+    def with_retries[T](self, action: Callable[[], T]) -> T:
         """Run `action`, again and again while an object store that has answered before is down."""
         return action() if self.is_local else remote.with_retries(self.root, action)
 
@@ -187,7 +185,7 @@ class Location:
             os.makedirs(self.path, exist_ok=True)
             self.parent._sync()
 
-    def move_to(self, target: "Location", durable: bool = True) -> None:
+    def move_to(self, target: Location, durable: bool = True) -> None:
         """Rename a file or folder. In an object store, a folder moves a file at a time."""
         if self.is_local:
             os.replace(self.path, target.path)
@@ -199,7 +197,7 @@ class Location:
             for name in self.files():
                 (self / name)._move_object(target / name)
 
-    def copy_to(self, target: "Location") -> None:
+    def copy_to(self, target: Location) -> None:
         """Copy a file that is never changed in place, within one disk or bucket."""
         if not self.is_local:
             target._change(lambda: self.filesystem.copy_file(self.path, target.path))
@@ -220,7 +218,7 @@ class Location:
             with suppress(FileNotFoundError):  # in Google's store, the folder's marker object
                 self._change(lambda: self.filesystem.delete_dir(self.path))
 
-    def _move_object(self, target: "Location") -> None:
+    def _move_object(self, target: Location) -> None:
         # As two steps, each is safe to repeat when its answer gets lost.
         self.copy_to(target)
         self._delete_file()

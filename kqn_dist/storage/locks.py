@@ -76,7 +76,7 @@ class Lease:
         self._mutex, self._renewing = threading.RLock(), False
 
     @classmethod
-    def acquire(cls, folder: Location, wait: bool) -> "Lease":
+    def acquire(cls, folder: Location, wait: bool) -> Lease:
         """Wait until a dead holder's claim lapses. Unless told to `wait`, refuse if the holder is alive."""
         seen: dict[str, int] = {}
         while True:

@@ -1,15 +1,13 @@
 """Typed records to and from JSON values. A field that a stored record lacks takes its default."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from kqn_dist.core.errors import InputError
 
-R = TypeVar("R")
 
-
-def from_json(kind: type[R], value: object, what: str) -> R:
+def from_json[R](kind: type[R], value: object, what: str) -> R:
     """`value` as the dataclass `kind`. `what` names it in the error if it does not fit."""
     try:
         return msgspec.convert(value, kind)

@@ -70,7 +70,7 @@ class Format:
         return InputError(f"{out.shown} already holds a {self.kind}. Replace it with --overwrite.")
 
     @contextmanager
-    def drafting(self, out: Location, overwrite: bool = True, wait: bool = False) -> Iterator["Transaction"]:
+    def drafting(self, out: Location, overwrite: bool = True, wait: bool = False) -> Iterator[Transaction]:
         """Become the only writer of `out`. Call `check_target` first, or a wrong folder gains a lock file."""
         with locked(out, wait) as confirm:
             _recover(out)

@@ -5,15 +5,13 @@ import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
 from kqn_dist.core.errors import KqnError
 from kqn_dist.storage import retries
-
-T = TypeVar("T")
 
 # Arrow raises one type of error for all of these, and gives the store's code only in the message.
 _OUTAGE = re.compile(
@@ -34,7 +32,7 @@ def filesystem(bucket: str) -> Any:
     return pafs.GcsFileSystem(anonymous=emulated, retry_time_limit=timedelta(seconds=5))
 
 
-def with_retries(bucket: str, action: Callable[[], T]) -> T:
+def with_retries[T](bucket: str, action: Callable[[], T]) -> T:
     result = retries.with_retries(action, _is_outage, bucket, None if bucket in answered else 0)
     answered.add(bucket)
     return result

@@ -5,11 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 from kqn_dist.core.errors import KqnError
 
-T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _waiting = ContextVar("waiting", default=True)
 
@@ -33,7 +31,7 @@ def without_waiting() -> Iterator[None]:
         _waiting.reset(token)
 
 
-def with_retries(
+def with_retries[T](
     action: Callable[[], T],
     is_outage: Callable[[BaseException], bool],
     server: str,

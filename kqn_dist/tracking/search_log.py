@@ -63,7 +63,7 @@ class Times:
     end: int
 
     @classmethod
-    def of(cls, outcome: Outcome, otherwise: int) -> "Times":
+    def of(cls, outcome: Outcome, otherwise: int) -> Times:
         """Release 0.1.0 kept only durations, which are laid end to end from `otherwise`."""
         elapsed = [round(1000 * seconds) for seconds in accumulate(e.seconds for e in outcome.curve)]
         pairs = list(zip(outcome.curve, elapsed, strict=True))

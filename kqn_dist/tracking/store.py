@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -18,7 +18,6 @@ from kqn_dist.storage import retries
 from kqn_dist.storage.locations import home
 from kqn_dist.tracking.datasets import DatasetRecord
 
-T = TypeVar("T")
 UI_MODE = "workflowType=machine_learning"  # in a link; without it, the UI shows its menus for language models
 MAX_RUN_NAME = 250  # the width of MLflow's column, which PostgreSQL enforces
 
@@ -83,7 +82,7 @@ class Store:
             )
         return str(found.experiment_id)
 
-    def with_retries(self, action: Callable[[], T], seconds: float | None = None) -> T:
+    def with_retries[T](self, action: Callable[[], T], seconds: float | None = None) -> T:
         """Run `action`, which must be safe to repeat, until MLflow answers or the time is up."""
         try:
             return retries.with_retries(action, self._is_outage, f"MLflow at {self.shown}", seconds)

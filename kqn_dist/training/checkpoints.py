@@ -32,7 +32,7 @@ class Epoch:
     ended: int | None = field(default_factory=now_ms)  # milliseconds since 1970
 
     @classmethod
-    def from_stored(cls, values: dict[str, Any]) -> "Epoch":
+    def from_stored(cls, values: dict[str, Any]) -> Epoch:
         """Version 1 does not say when an epoch ended."""
         defaults: dict[str, Any] = {"ended": None}
         return cls(**defaults | values)
@@ -59,7 +59,7 @@ class Checkpoint:
         return safetensors.torch.save({"header": text, **copies})
 
     @classmethod
-    def from_bytes(cls, content: bytes, parameters: dict[str, Tensor]) -> "Checkpoint":
+    def from_bytes(cls, content: bytes, parameters: dict[str, Tensor]) -> Checkpoint:
         """`parameters` are those of the network that is to carry on, whose shapes version 1 does not hold."""
         tensors = safetensors.torch.load(content)
         header = json.loads(tensors.pop("header").numpy().tobytes())

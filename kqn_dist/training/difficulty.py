@@ -86,7 +86,7 @@ def _count(students: HistoryLoader, skills: int, questions: int) -> tuple[Ints, 
     return by_skill, without_fold, float(np.log((correct + 1) / (by_skill.sum() - correct + 1)))
 
 
-def _solve(students: HistoryLoader, skills: "_Prior", questions: "_Prior") -> tuple[Floats, Floats]:
+def _solve(students: HistoryLoader, skills: _Prior, questions: _Prior) -> tuple[Floats, Floats]:
     """Each skill's logit and each question's easiness, in each column.
 
     Skills go first, so that a skill takes what its questions have in common.

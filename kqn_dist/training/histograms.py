@@ -60,7 +60,7 @@ class Histogram:
         length = _pool(cells, counts, self.surplus, self._bins, self.most_cells)
         self.cells, self.counts = cells[:length], counts[:length]
 
-    def merge(self, other: "Histogram") -> None:
+    def merge(self, other: Histogram) -> None:
         self.add_counts(other.settle().cells, other.counts)
         self.surplus += other.surplus
 

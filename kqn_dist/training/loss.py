@@ -71,7 +71,7 @@ class Terms(NamedTuple):
     @classmethod
     def of(
         cls, settings: Settings, batch: Histories, seeds: NDArray[np.uint64], masks: Floats, count: int
-    ) -> "Terms":
+    ) -> Terms:
         """The terms whose sum is the mean loss of `count` targets.
 
         A student's random draws come from their entry of `seeds`, so the sum does not depend on how

@@ -115,7 +115,7 @@ class Trial:
     def ask_to_stop(folder: Location) -> None:
         (folder / _STOP).write(b"stop")
 
-    def refit(self, everyone: HistoryLoader) -> "Trial":
+    def refit(self, everyone: HistoryLoader) -> Trial:
         """The same training on all students, for as many epochs as validation chose."""
         outcome = self.outcome()
         assert outcome is not None

@@ -19,7 +19,7 @@ class CacheLimits:
     age: float  # seconds since the last use
 
     @classmethod
-    def from_environment(cls) -> "CacheLimits":
+    def from_environment(cls) -> CacheLimits:
         return cls(_number("KQN_DIST_CACHE_GB", 10) * 1e9, _number("KQN_DIST_CACHE_DAYS", 14) * 86400)
 
     def enforce(self) -> None:

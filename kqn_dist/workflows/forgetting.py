@@ -98,6 +98,6 @@ def _present(entry: Entry, wanted: pl.DataFrame) -> set[str] | None:
             )
             stored = loosely(pl.read_parquet(content.to_pybytes(), columns=["student_id"])["student_id"])
             found.update(wanted.filter(pl.col("loose").is_in(stored.implode()))["given"])
-    except (InputError, FileNotFoundError):
+    except InputError, FileNotFoundError:
         return None
     return found

@@ -34,7 +34,7 @@ class Request:
     compare: Sequence[str]
     tune_run: str | None
     out: str
-    choices: "Choices"
+    choices: Choices
     true_clusters: str | None = None
     skill_names: str | None = None
     overwrite: bool = False
@@ -43,7 +43,7 @@ class Request:
 @dataclass(frozen=True)
 class ReportManifest:
     models: list[str]
-    choices: "Choices"
+    choices: Choices
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def version_tags(findings: Findings) -> dict[str, str]:
     return {key: f"{auc:.4f}" for key, auc in _aucs(findings).items()}
 
 
-def attach_files(log: SearchLog, search: Search, trained: "Trained") -> None:
+def attach_files(log: SearchLog, search: Search, trained: Trained) -> None:
     from kqn_dist.analysis.figures import calibration_figure, save_figure
 
     for trial, result in trained.kept:
@@ -88,7 +88,7 @@ def attach_files(log: SearchLog, search: Search, trained: "Trained") -> None:
     log.attach(None, write)
 
 
-def _previews(trained: "Trained") -> dict[str, pl.DataFrame]:
+def _previews(trained: Trained) -> dict[str, pl.DataFrame]:
     """Flat tables, as MLflow's UI shows CSV but neither lists nor a plain Parquet file."""
     model = trained.model
     skills = {

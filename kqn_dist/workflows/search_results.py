@@ -30,7 +30,7 @@ class PointResult:
     error: str | None
 
     @classmethod
-    def of(cls, trial: str, settings: dict[str, Any], outcomes: Sequence[Outcome]) -> "PointResult":
+    def of(cls, trial: str, settings: dict[str, Any], outcomes: Sequence[Outcome]) -> PointResult:
         first, seconds = outcomes[0], sum(outcome.seconds for outcome in outcomes)
         if failed := next((outcome for outcome in outcomes if outcome.status == "failed"), None):
             return cls(trial, settings, None, None, None, len(first.curve), seconds, "failed", failed.error)

@@ -40,7 +40,7 @@ def complete(
     subject: Subject,
     init: SavedModel | None,
     store: Store,
-    request: "Request",
+    request: Request,
     context: Context,
     side: Executor,
 ) -> SearchResult:
@@ -68,7 +68,7 @@ def _run(
     subject: Subject,
     data: TrainingData,
     challenge: Challenge,
-    request: "Request",
+    request: Request,
     context: Context,
     side: Executor,
 ) -> SearchResult:
@@ -139,7 +139,7 @@ def _register(
 
 
 def _register_again(
-    result: SearchResult, search: Search, challenge: Challenge, request: "Request"
+    result: SearchResult, search: Search, challenge: Challenge, request: Request
 ) -> SearchResult:
     """A finished search trains nothing more, but promoting and `--register` still act on its model."""
     challenge = replace(challenge, name=request.register or result.registered.name)

@@ -79,7 +79,7 @@ class Subject:
         }
         return [part for part, is_same in same.items() if not is_same]
 
-    def with_grid_of(self, stored: StoredSpec) -> "Subject":
+    def with_grid_of(self, stored: StoredSpec) -> Subject:
         """With the default grid written out, as the search began with it."""
         return replace(self, spec=replace(self.spec, axes=self._grid_of(stored)))
 
@@ -139,7 +139,7 @@ class Search:
     record: SearchRecord
 
     @classmethod
-    def find(cls, subject: Subject, name: str | None, resume: bool) -> "Search":
+    def find(cls, subject: Subject, name: str | None, resume: bool) -> Search:
         """The search to carry on, or a new one that `begin` has yet to store."""
         root = home() / "searches"
         if name is None and resume:
@@ -155,7 +155,7 @@ class Search:
             )
         return cls.read(root / name)._checked(subject)
 
-    def begin(self, subject: Subject) -> "Search":
+    def begin(self, subject: Subject) -> Search:
         """With the folder locked: store the record, unless another run has done so since `find`."""
         if (self.folder / _RECORD).exists():
             return self.read(self.folder)._checked(subject)
@@ -178,24 +178,24 @@ class Search:
     def is_finished(self) -> bool:
         return (self.folder / _RESULT).exists()
 
-    def result(self) -> "SearchResult | None":
+    def result(self) -> SearchResult | None:
         from kqn_dist.workflows.search_results import SearchResult  # which loads PyTorch
 
         if not self.is_finished:
             return None
         return from_json(SearchResult, (self.folder / _RESULT).read_json(), f"The search {self.folder.name}")
 
-    def finish(self, result: "SearchResult") -> None:
+    def finish(self, result: SearchResult) -> None:
         (self.folder / _RESULT).write_json(result.as_dict())
 
     @classmethod
-    def read(cls, folder: Location) -> "Search":
+    def read(cls, folder: Location) -> Search:
         stored, what = (folder / _RECORD).read_json(), f"The search {folder.name}"
         check_format(what, stored.get("format"), FORMAT)
         return cls(folder, from_json(SearchRecord, stored, what))
 
     @classmethod
-    def _latest(cls, subject: Subject) -> "Search":
+    def _latest(cls, subject: Subject) -> Search:
         searches = [cls.read(folder) for folder in _folders()]
         if not searches:
             raise InputError(f"There is no search to resume in {home().shown}.")
@@ -208,7 +208,7 @@ class Search:
             ),
         )
 
-    def _checked(self, subject: Subject) -> "Search":
+    def _checked(self, subject: Subject) -> Search:
         if changed := subject.changes_from(self.record.identity):
             raise InputError(
                 f"Cannot resume {self.folder.name}: its {' and '.join(changed)} changed. "

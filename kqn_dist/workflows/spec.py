@@ -33,7 +33,7 @@ class Spec:
     asha: bool = False
 
     @classmethod
-    def of(cls, table: Mapping[str, Any], where: str) -> "Spec":
+    def of(cls, table: Mapping[str, Any], where: str) -> Spec:
         """From a TOML table with the keys `repeats`, `asha` and `set`."""
         kinds = {"repeats": int, "asha": bool, "set": dict}
         for key, value in table.items():
@@ -45,12 +45,12 @@ class Spec:
         return cls(axes, table.get("repeats", 1), table.get("asha", False))
 
     @classmethod
-    def read(cls, name: str) -> "Spec":
+    def read(cls, name: str) -> Spec:
         return cls.of(read_toml(name), name)
 
     def overridden(
         self, assignments: Sequence[str], repeats: int | None = None, asha: bool | None = None
-    ) -> "Spec":
+    ) -> Spec:
         """With `--set KEY=V1,V2`, `--repeats` and `--asha` on top."""
         axes = dict(self.axes)
         for assignment in assignments:

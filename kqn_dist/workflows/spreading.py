@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import pyarrow as pa
 import torch
@@ -12,9 +11,6 @@ from kqn_dist.core.devices import Movable, choose_device
 from kqn_dist.core.errors import InputError
 from kqn_dist.scoring.threads import a_shard_a_core
 from kqn_dist.workflows.context import Context
-
-Job = TypeVar("Job", bound=Movable)
-Result = TypeVar("Result")
 
 RAY_EFFORT = 10_000_000
 """Fewer responses through the network than this are done in this process sooner than Ray could start."""
@@ -41,7 +37,7 @@ def require_gpus(context: Context, gpus: float) -> None:
     gpu_workers(gpus, 1)
 
 
-def map_shards(
+def map_shards[Job: Movable, Result](
     work: Callable[[Job, int], Result],
     job: Job,
     shards: list[int],
@@ -61,7 +57,7 @@ def map_shards(
     return tasks.over_shards(partial(work, job), shards)
 
 
-def _on_gpu(work: Callable[[Job, int], Result], job: Job) -> Callable[[int], Result]:
+def _on_gpu[Job: Movable, Result](work: Callable[[Job, int], Result], job: Job) -> Callable[[int], Result]:
     """Called once in each actor, to which Ray shows one GPU."""
     return partial(work, job.to(_gpu("A GPU worker")))
 

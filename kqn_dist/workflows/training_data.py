@@ -34,7 +34,7 @@ class TrainingData:
     init: SavedModel | None = None
 
     @classmethod
-    def of(cls, dataset: Dataset, init: SavedModel | None = None) -> "TrainingData":
+    def of(cls, dataset: Dataset, init: SavedModel | None = None) -> TrainingData:
         return cls(dataset, training_skills(dataset, init.skill_ids if init else []), init)
 
     @property

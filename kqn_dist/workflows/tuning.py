@@ -44,7 +44,7 @@ class Request:
     init: str | None = None
     dkt: bool = False
     register: str | None = None
-    promote: "Policy" = "never"
+    promote: Policy = "never"
     checkpoint_seconds: float = 30.0
     test_since: int | None = None
 
@@ -91,7 +91,7 @@ def tune(request: Request, context: Context) -> dict[str, Any]:
     }
 
 
-def _init_model(name: str, store: Store) -> "SavedModel":
+def _init_model(name: str, store: Store) -> SavedModel:
     from kqn_dist.workflows.comparing import with_provenance
     from kqn_dist.workflows.models import find_model
 
@@ -131,7 +131,7 @@ def _demo(context: Context) -> Dataset:
         return context.dataset([str(file)], ReadOptions())
 
 
-def _fit_to(init: "SavedModel", spec: Spec) -> Spec:
+def _fit_to(init: SavedModel, spec: Spec) -> Spec:
     shape = {key: [getattr(Settings.from_stored(init.settings), key)] for key in ARCHITECTURE}
     for key, values in shape.items():
         if spec.axes.get(key, values) != values:

@@ -155,6 +155,10 @@ def test_pins_are_the_one_source_of_versions():
     assert re.findall(
         r'rayVersion: "(.*?)"', "".join(path.read_text() for path in ROOT.glob("k8s/**/*.yaml"))
     ) == [pins["ray"]]
+    assert (
+        f"FROM python:{(ROOT / '.python-version').read_text().strip()}-"
+        in (ROOT / "deploy/Dockerfile").read_text()
+    )
     for text in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
         assert pins[Requirement(text).name] in Requirement(text).specifier
 

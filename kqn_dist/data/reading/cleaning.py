@@ -53,7 +53,7 @@ class Drop:
     example: tuple[int, int]  # the source and line of the first
 
     @classmethod
-    def of(cls, sources: NDArray[Any], lines: NDArray[Any]) -> "Drop":
+    def of(cls, sources: NDArray[Any], lines: NDArray[Any]) -> Drop:
         source = sources.min()
         return cls(len(lines), (int(source), int(lines[sources == source].min())))
 

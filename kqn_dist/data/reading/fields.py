@@ -38,7 +38,7 @@ class Fields:
     is_open: bool  # the last record stops inside quotes
 
     @classmethod
-    def of(cls, data: Bytes, delimiter: str, quoted: bool) -> "Fields":
+    def of(cls, data: Bytes, delimiter: str, quoted: bool) -> Fields:
         return cls(data, quoted, *_scan(data, ord(delimiter), quoted))
 
     def __len__(self) -> int:

@@ -50,13 +50,13 @@ class ReadOptions:
             raise InputError(f"--encoding '{self.encoding}' is not an encoding.") from None
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "ReadOptions":
+    def of(cls, values: Mapping[str, Any]) -> ReadOptions:
         known = [field.name for field in fields(cls) if field.name != "remembered"]
         for key in values.keys() - known:
             raise InputError(f"Unknown reading option '{key}'. The options are {', '.join(known)}.")
         return cls(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
 
-    def following(self, reading: Reading) -> "ReadOptions":
+    def following(self, reading: Reading) -> ReadOptions:
         """These options, for a later night of a log that was read as `reading` says."""
         remembered: dict[str, Any] = {f"{role}_col": NO_COLUMN for role in reading.ignored}
         remembered |= {

@@ -69,7 +69,7 @@ class Records:
     def _record(self, line: str, number: int) -> dict[str, Any]:
         try:
             record = json.loads(line.strip() or "{}", parse_constant=lambda _: None)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             record = None
         if not isinstance(record, dict):
             raise InputError(

@@ -43,7 +43,7 @@ def _unquoted(entry: str) -> str:
     try:  # JSON escapes a slash, and writes a character past U+FFFF as two
         text: str = ast.literal_eval(entry.replace("\\/", "/"))
         return text.encode("utf-16", "surrogatepass").decode("utf-16")
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return entry[1:-1]
 
 

@@ -57,7 +57,7 @@ class Clock:
     not_second: str = ""  # and one that day-first, or a decimal comma, cannot
     two_readings: str = ""
 
-    def __add__(self, other: "Clock") -> "Clock":
+    def __add__(self, other: Clock) -> Clock:
         merged = {name: value or getattr(other, name) for name, value in vars(self).items()}
         return replace(
             Clock(**merged),

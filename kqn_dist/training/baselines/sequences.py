@@ -16,7 +16,7 @@ class Sequences(NamedTuple):
     block_first: Ints  # by place: where the sequence enters that response's block
 
     @classmethod
-    def of(cls, histories: Histories, codes: NDArray[Any]) -> "Sequences":
+    def of(cls, histories: Histories, codes: NDArray[Any]) -> Sequences:
         """A sequence for each student and code."""
         pairs = histories.owners * (int(codes.max(initial=0)) + 1) + codes
         rows = np.argsort(pairs, kind="stable")
