@@ -187,9 +187,9 @@ import kqn_dist.workflows.%s"""
 @pytest.mark.slow
 def test_kernels_are_cached_where_the_package_is_read_only(tmp_path):
     shutil.copytree(ROOT / "kqn_dist", "site/kqn_dist", ignore=shutil.ignore_patterns("__pycache__"))
-    code = """from kqn_dist.ops.cpu import kernels
-kernels.aligned(1)
-print(kernels.__file__, len(kernels.aligned.stats.cache_hits))"""
+    code = """from kqn_dist.ops.cpu import buffers
+buffers.aligned(1)
+print(buffers.__file__, len(buffers.aligned.stats.cache_hits))"""
     unshare = [program("unshare"), "--mount", *["--map-root-user"] * bool(os.geteuid())]
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this user may not make a read-only mount")
@@ -208,5 +208,5 @@ print(kernels.__file__, len(kernels.aligned.stats.cache_hits))"""
         for _ in range(2)
     ]
     assert [output.split() for output in outputs] == [
-        [str(tmp_path / "site/kqn_dist/ops/cpu/kernels.py"), hits] for hits in "01"
+        [str(tmp_path / "site/kqn_dist/ops/cpu/buffers.py"), hits] for hits in "01"
     ]

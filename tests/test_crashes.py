@@ -144,7 +144,7 @@ def commands(models, log, monkeypatch):
         return {}
 
     monkeypatch.setattr(locks.Lease, "_claim", claim_at_once)
-    for module in ("workflows.spreading", "data.preparing"):
+    for module in ("scoring.threads", "data.preparing"):
         monkeypatch.setattr(f"kqn_dist.{module}.in_threads", map)
     monkeypatch.setattr("kqn_dist.workflows.scoring.log_or_defer", lambda *_: ("run", []))
     rows = log.group_by("student_id", maintain_order=True).head(5).head(100).sort("timestamp")

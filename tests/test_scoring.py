@@ -219,7 +219,7 @@ def test_a_full_disk_keeps_the_earlier_result_and_the_finished_shards(score, log
         return real(job, draft, scratch, index)
 
     monkeypatch.setattr(Job, "score_shard", until_full)
-    monkeypatch.setattr("kqn_dist.workflows.spreading.in_threads", map)
+    monkeypatch.setattr("kqn_dist.scoring.threads.in_threads", map)
     with pytest.raises(AssertionError, match="No space left"):
         cli(*score(log_file, "--out=out", "--overwrite"))
     assert table("out", "mastery").equals(before)

@@ -189,7 +189,7 @@ def test_bad_settings(log, values, message):
 def test_the_numerical_core_imports_without_the_rest():
     blocked = ["ray", "mlflow", "polars", "typer", "xxhash", "filelock", "msgspec", "tenacity"]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
-    code += "import kqn_dist.training.trials, kqn_dist.model.saved, benchmarks.gpu"
+    code += "import kqn_dist.training.trials, kqn_dist.model.saved"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Protocol
 
@@ -27,15 +27,10 @@ def in_threads[A, B](function: Callable[[A], B], items: Iterable[A]) -> Iterator
         return
     _keep_freed_memory()
     threads = min(pa.cpu_count(), _MAX_THREADS)  # in a Ray task, the CPUs that it was given
-    pending: deque[Future[B]] = deque()
+    # Popped, so that the first two chunks do not stay in memory to the end.
+    everything = chain((firsts.popleft() for _ in range(2)), rest)
     with ThreadPoolExecutor(threads) as pool:
-        # Popped, so that the first two chunks do not stay in memory to the end.
-        for item in chain((firsts.popleft() for _ in range(2)), rest):
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from pool.map(function, everything, buffersize=threads)
 
 
 def _keep_freed_memory() -> None:

@@ -41,7 +41,8 @@ def shares(table: Any, skills: int) -> tuple[Codes, Floats]:
     codes, counts = np.zeros((skills + 1, _KEPT), np.int32), np.zeros((skills + 1, _KEPT), np.float32)
     places = np.arange(len(skill)) - np.searchsorted(skill, skill)
     codes[skill, places], counts[skill, places] = following, students
-    return codes, counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    counts /= np.maximum(counts.sum(1, keepdims=True), 1)
+    return codes, counts
 
 
 def _commonest(counts: pl.DataFrame, most: int) -> pl.DataFrame:
