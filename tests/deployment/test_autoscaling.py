@@ -178,9 +178,10 @@ with connect(sys.argv[1]):
     import ray, threading
     from kqn_dist.cluster.placement import Capacity, live_nodes
 
-    def ask(trials, workers=1, cpus=None, gpus=None):
+    def ask(trials, workers=1, cpus=None, cuda=False):
         try:
-            placement = Capacity.obtain(trials, workers, cpus, gpus).place(trials, live_nodes())
+            with patch("torch.backends.cuda.is_built", lambda: cuda):
+                placement = Capacity.obtain(trials, workers, cpus, None).place(trials, live_nodes())
         except Exception as error:
             return [error.exit_status, str(error)]
         return [placement.at_once, placement.gpus]
@@ -190,8 +191,7 @@ with connect(sys.argv[1]):
         found["no node comes"] = ask(1)
     found["too many cpus"] = ask(1, cpus=2)
     found["pairs"] = ask(5, workers=2)
-    with patch("torch.backends.cuda.is_built", lambda: True):
-        found["cuda build"] = ask(1)
+    found["cuda build"] = ask(1, cuda=True)
     # Another job holds two of the three CPUs for a while.
     other = ray.util.placement_group([{"CPU": 1}] * 2)
     ray.get(other.ready())
