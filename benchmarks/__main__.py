@@ -32,7 +32,7 @@ SUITES = {
             default_model.difficulties,
             peers.race,
         ),
-        *(commands.commands, commands.models, reporting.mantel, reporting.reports),
+        *(commands.commands, commands.plain_tune, commands.models, reporting.mantel, reporting.reports),
         *(preparing.prepare, preparing.shapes, preparing.extremes),
         *(population.population, population.classroom, population.student, population.tables),
         *(evaluating.evaluate, evaluating.validation, evaluating.auc_error),

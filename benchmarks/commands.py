@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,6 @@ def commands(bench: Bench) -> None:
         rows = [[title, usage.seconds, usage.total_gb] for title, usage in others.items()]
         show("Other commands", ["", "seconds", "GB"], [*rows, ["`ui`, until it answers", *serving.ui()]])
         serving.requests_to(f"models:/{name}@champion", pl.read_csv(f"{scratch}/{STUDENTS[-1]}/log.csv"))
-    plain_tune(bench)
 
 
 def _session(folder: Path, students: int) -> Iterator[tuple[str, Usage]]:
@@ -87,7 +87,7 @@ def _session(folder: Path, students: int) -> Iterator[tuple[str, Usage]]:
 
 
 def plain_tune(bench: Bench) -> None:
-    """Each side starts with no dataset cache and no MLflow store, but with its kernels compiled.
+    """The better of two runs, each with no dataset cache and no MLflow store, but with its kernels compiled.
 
     Memory is not watched here: trials fill the cores, so that would take time from them.
     """
@@ -109,7 +109,8 @@ def plain_tune(bench: Bench) -> None:
 
     bench.made(f"{bench.baseline.name}/compiled-for-tune", compile_baseline)
     tune(ROOT, "--set=epochs=1")
-    runs = {"0.1.0": tune(bench.baseline), "this release": tune(ROOT)}
+    turns = zip(*([tune(bench.baseline), tune(ROOT)] for _ in range(2)), strict=True)
+    runs = dict(zip(("0.1.0", "this release"), (min(side, key=itemgetter(0)) for side in turns), strict=True))
     show(
         "Plain `tune` on the raw assist2009 file",
         ["", "seconds", "of 0.1.0's time", "trials", "validation AUC", "test AUC"],

@@ -210,3 +210,17 @@ print(buffers.__file__, len(buffers.aligned.stats.cache_hits))"""
     assert [output.split() for output in outputs] == [
         [str(tmp_path / "site/kqn_dist/ops/cpu/buffers.py"), hits] for hits in "01"
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pl.Datetime("ns", "Europe/Paris"), pl.Duration("ns")])
+def test_prepare_loads_no_pandas_and_still_reads_nanoseconds(kind):
+    times = pl.Series([1_700_000_000_000_000_002, 1_700_000_000_000_000_001]).cast(kind)
+    log = pl.DataFrame({"student_id": "s", "skill_id": ["b", "a"], "correct": [1, 0], "timestamp": times})
+    log.write_parquet("log.parquet")
+    code = """import sys
+from kqn_dist.cli.app import app
+app(["prepare", "log.parquet", "--out=dataset", "--order-col=timestamp"], standalone_mode=False)
+print(sorted({"pandas", "scipy.linalg"} & sys.modules.keys()))"""
+    assert python(code) == "[]"
+    assert pl.read_parquet("dataset/shards/*.responses.parquet")["correct"].to_list() == [False, True]

@@ -29,7 +29,7 @@ DRIVER_BYTES = 2**30
 """The memory of the four processes that coordinate a Ray Train trial, two of which import PyTorch."""
 
 Listener = Callable[[Trial, Outcome], None]
-Sequel = Callable[[], Trial | None]
+Sequel = Callable[[], tuple[Trial, int] | None]
 
 
 def run_trials(
@@ -37,8 +37,8 @@ def run_trials(
 ) -> None:
     """Run every trial to its end. Those with `rungs` compete under ASHA.
 
-    On a cluster of one machine, `then` may give one more trial when all these have ended. It runs in an
-    actor of theirs, which has loaded everything. Trials of several workers have no such actor, and skip it.
+    On a cluster of one machine, `then` may give one more trial, and its threads, when all these have ended.
+    It runs in an actor of theirs, which has loaded everything. Trials of several workers skip it.
     """
     # Trials keep their own checkpoints, so Ray's storage need be neither shared nor lasting.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -53,14 +53,15 @@ def _run_under_tune(
 
     def train(config: dict[str, Any]) -> None:
         is_sequel = config["trial"] == len(references)
-        trial = _wait_for(sequel) if is_sequel else ray.get(references[config["trial"]])
-        if trial is None:
+        given = _wait_for(sequel) if is_sequel else (ray.get(references[config["trial"]]), placement.cpus)
+        if given is None:
             return
+        trial, threads = given
         if placement.workers > 1:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as own_scratch:
                 _run_under_train(trial, placement, own_scratch, wait_seconds)
         else:
-            torch.set_num_threads(placement.cpus)
+            torch.set_num_threads(threads)
             trial.run(
                 WorkerGroup(choose_device("cuda" if placement.gpus else "cpu")),
                 lambda curve: None if is_sequel else tune.report(_message(curve)),

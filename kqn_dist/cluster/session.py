@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,7 @@ def _private() -> Iterator[None]:
     ):
         import ray
 
+        resource_tracker.ensure_running()  # or it would start among Ray's processes, and be killed with them
         others = set(psutil.Process().children(recursive=True))
         try:
             hook = {"worker_process_setup_hook": set_up_worker}

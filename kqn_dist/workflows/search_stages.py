@@ -118,14 +118,15 @@ class Stages:
     def _ranked(self, points: list[list[Trial]]) -> Ranked:
         return sorted(((self._row(p), p) for p in points), key=lambda pair: -(pair[0].valid_auc or -1))
 
-    def _first_refit(self, points: list[list[Trial]]) -> Trial | None:
+    def _first_refit(self, points: list[list[Trial]]) -> tuple[Trial, int] | None:
         """Once all trials have ended, the refit that can follow them. Meanwhile the driver measures them."""
         assert self.head_start is not None
         if not (kept := _kept(self._ranked(points))):
             return None
         self.progress.stage(_REFITTING)
         self.head_start.begin(kept)
-        return kept[0].refit(self.data.everyone)
+        refit = kept[0].refit(self.data.everyone)
+        return refit, self._placement([refit]).cpus
 
     def _row(self, point: list[Trial]) -> PointResult:
         return PointResult.of(point[0].name, self._varied(point[0]), [_outcome(trial) for trial in point])

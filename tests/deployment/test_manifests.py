@@ -197,11 +197,10 @@ def test_the_installed_package_runs_the_main_job(log_file):
     install = Path(os.environ["KQN_TEST_INSTALL"])
 
     def kqn(*arguments, **env):
-        return json.loads(
-            subprocess.check_output(
-                [install / "venv/bin/kqn-dist", *arguments, "--json"], env=os.environ | env
-            )
-        )
+        command = [install / "venv/bin/kqn-dist", *arguments, "--json"]
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
+        return json.loads(done.stdout)
 
     def files(package):
         return {

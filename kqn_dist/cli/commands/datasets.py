@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from kqn_dist.cli.importing import without_modules
 from kqn_dist.cli.options import Inputs, Overwrite, Result, framed
 from kqn_dist.core.errors import InputError
 
@@ -19,7 +20,9 @@ def prepare(
     """Turn a log into a dataset, and say what was understood of it."""
     from kqn_dist.storage.locations import Location
 
-    return dict(context.dataset(inputs, options, Location.of(out), overwrite).summary.shown(), out=out)
+    # Arrow and numba import these wherever they are installed, which takes a third of a small log's time.
+    with without_modules(*(("pandas", "scipy.linalg") if context.address is None else ())):
+        return dict(context.dataset(inputs, options, Location.of(out), overwrite).summary.shown(), out=out)
 
 
 @framed()

@@ -35,7 +35,8 @@ def sample(table: Any, position: int) -> list[str]:
     """The first values of a column, as text."""
     column = table.column(position).slice(0, SAMPLE_ROWS).drop_null()
     if pa.types.is_duration(column.type):
-        return [str(length.total_seconds()) for length in column.to_pylist()]
+        lengths = column.cast(pa.duration("us"), safe=False).to_pylist()
+        return [str(length.total_seconds()) for length in lengths]
     if pa.types.is_integer(column.type) and len(column):  # its ends tell as much, and sooner
         values = column.to_numpy()
         return [str(values.min()), str(values.max())]

@@ -105,8 +105,9 @@ def parse(
     typed, values = _is_typed(column), pl.Series(column)
 
     def example(rows: pl.Series) -> str:
-        row = rows.arg_max()
-        return f"'{written[row]}' at {where(row)}" if row is not None and rows[row] else ""
+        if (row := rows.arg_max()) is None or not rows[row]:
+            return ""
+        return f"'{written[row].cast(pa.string())}' at {where(row)}"  # Python's times have no nanoseconds
 
     if values.dtype in (pl.Date, pl.Datetime):
         first, second, is_time = (
