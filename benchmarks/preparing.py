@@ -1,5 +1,6 @@
 """Preparing logs, against release 0.1.0, pandas and a bare Polars scan."""
 
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -118,6 +119,7 @@ def beside_baseline(bench: Bench, out: str, *arguments: object, repeats: int = 1
     for _ in range(repeats):
         for source, folder in sources.items():
             shutil.rmtree(folder, ignore_errors=True)
+            os.sync()  # or this run would wait for the writes of the one before
             runs.append(kqn("prepare", *arguments, "--out", folder, source=source))
     ours, old = (min(runs[first::2], key=lambda usage: usage.seconds) for first in (0, 1))
     assert ours.result["responses"] == old.result["responses"]
@@ -132,7 +134,7 @@ def compile_readers(bench: Bench) -> None:
 def prepare(bench: Bench) -> None:
     compile_readers(bench)
     rows = []
-    for students, repeats in ((100_000, 3), (1_000_000, 1)):
+    for students, repeats in ((100_000, 3), (1_000_000, 3)):
         file = bench.made(f"unsorted-{students}.csv", lambda path, n=students: unsorted_log(path, n))
         scan = min(in_process(bare_scan, file).result for _ in range(2))
         ours, old = beside_baseline(bench, "unsorted", file, repeats=repeats)
