@@ -82,7 +82,7 @@ class Evaluation:
 
     def run(self) -> Tallies:
         """In this process."""
-        return self.merged(a_shard_a_core(self.tally_shard, self.shards))
+        return self.merged(a_shard_a_core(self.tally_shard, self.shards, len(self.shards)))
 
     def measures(self, tallies: Tallies) -> dict[str, Any]:
         measures = tallies.overall.measures()

@@ -78,7 +78,7 @@ def evaluate(
 
 
 def _tallies(job: Evaluation, gpus: float, context: Context) -> Iterator[Tallies]:
-    parts = map_shards(Evaluation.tally_shard, job, job.shards, job.effort, gpus, context)
+    parts = map_shards(Evaluation.tally_shard, job, job.shards, len(job.shards), job.effort, gpus, context)
     context.progress.stage("Evaluating", len(job.shards))
     for part in parts:
         context.progress.advance()

@@ -188,7 +188,13 @@ def _run(
     missing = job.missing(draft, scratch)
     effort = job.effort * len(missing) / job.shards
     done = map_shards(
-        lambda job, shard: job.score_shard(draft, scratch, shard), job, missing, effort, gpus, context
+        lambda job, shard: job.score_shard(draft, scratch, shard),
+        job,
+        missing,
+        job.shards,
+        effort,
+        gpus,
+        context,
     )
     started = time.perf_counter()
     context.progress.stage("Scoring", len(missing))

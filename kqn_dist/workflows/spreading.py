@@ -41,14 +41,15 @@ def map_shards[Job: Movable, Result](
     work: Callable[[Job, int], Result],
     job: Job,
     shards: list[int],
+    count: int,
     effort: float,
     gpus: float,
     context: Context,
 ) -> Iterator[Result]:
-    """`work(job, shard)` for each shard, in order. `effort` is that of them all, as in `RAY_EFFORT`."""
+    """`work(job, shard)` for some of `count` shards, in order. Their `effort` is as in `RAY_EFFORT`."""
     is_large = effort >= RAY_EFFORT and pa.cpu_count() > _THREADED_CORES
     if not shards or not (gpus or context.address is not None or is_large):
-        return a_shard_a_core(partial(work, job), shards)
+        return a_shard_a_core(partial(work, job), shards, count)
     context.connect()
     from kqn_dist.cluster import gpu_pool, tasks
 
