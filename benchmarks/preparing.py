@@ -134,10 +134,10 @@ def compile_readers(bench: Bench) -> None:
 def prepare(bench: Bench) -> None:
     compile_readers(bench)
     rows = []
-    for students, repeats in ((100_000, 3), (1_000_000, 3)):
+    for students in (100_000, 1_000_000):
         file = bench.made(f"unsorted-{students}.csv", lambda path, n=students: unsorted_log(path, n))
         scan = min(in_process(bare_scan, file).result for _ in range(2))
-        ours, old = beside_baseline(bench, "unsorted", file, repeats=repeats)
+        ours, old = beside_baseline(bench, "unsorted", file, repeats=3)
         count, seconds = ours.result["responses"], ours.seconds
         if not rows:
             pandas = in_process(with_pandas, file).result / count
