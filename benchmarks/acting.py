@@ -15,12 +15,13 @@ import typer
 
 import kqn_dist
 from benchmarks.measuring import show
+from kqn_dist.data.arrays import plain_frame
 from kqn_dist.data.preparing import read_log
 from kqn_dist.data.reading.options import ReadOptions
 from kqn_dist.scoring.mastery import Block
 from kqn_dist.scoring.practice import Thresholds
 from kqn_dist.scoring.recommending import Recommender
-from kqn_dist.scoring.scorer import Scorer, choose_skills, plain_frame
+from kqn_dist.scoring.scorer import Scorer, choose_skills
 
 CELL = ["student_id", "skill_id"]
 PICKS = 3

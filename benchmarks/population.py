@@ -12,12 +12,12 @@ import polars as pl
 import kqn_dist
 from benchmarks.measuring import ROOT, Bench, Usage, kqn, python, show
 from kqn_dist.data import simulation
-from kqn_dist.storage.locations import Location
 from kqn_dist.tracking.models import publish
 from kqn_dist.tracking.store import Store
 
 SKILLS, QUESTIONS = 110, 10_000
 LATER = 2_100_000_000  # a time after every simulated answer
+_DELTAS = 10  # enough nights for one to merge the layers
 
 _UNTRAINED = """import sys
 from benchmarks.speed import untrained
@@ -63,31 +63,22 @@ def released_model(bench: Bench, rnn: str, size: int) -> Path:
     )
 
 
-def night_of(bench: Bench, students: int) -> Path:
+def night_of(bench: Bench, students: int, number: int = 0) -> Path:
     """1% new responses: a session of ten answers each from a twentieth of the students."""
 
     def write(path: Path) -> None:
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(number)
         active = np.repeat(rng.choice(students, students // 20, replace=False), 10)
         items = rng.integers(QUESTIONS, size=len(active))
         ids = {"student_id": ("s", active), "skill_id": ("k", items % SKILLS), "item_id": ("q", items)}
         columns = {
             name: prefix + pl.Series(codes + 1).cast(pl.String) for name, (prefix, codes) in ids.items()
         }
-        answers = {"correct": rng.integers(2, size=len(active)), "timestamp": LATER + np.arange(len(active))}
+        times = LATER + number * len(active) + np.arange(len(active))
+        answers = {"correct": rng.integers(2, size=len(active)), "timestamp": times}
         pl.DataFrame(columns | answers).write_parquet(path)
 
-    return bench.made(f"learners-{students}-night.parquet", write)
-
-
-def copying_seconds(scores: Path, copy: Path) -> float:
-    """How long the disk takes for the states and histories, which a night writes again for everyone."""
-    started = time.perf_counter()
-    for file in [*scores.glob("states/*"), *scores.glob("history/*")]:
-        Location.of(copy / file.name).write(Location.of(file).read_buffer())
-    seconds = time.perf_counter() - started
-    shutil.rmtree(copy)
-    return seconds
+    return bench.made(f"learners-{students}-night{number}.parquet", write)
 
 
 def population(bench: Bench, students: int = 1_000_000) -> None:
@@ -103,7 +94,8 @@ def population(bench: Bench, students: int = 1_000_000) -> None:
     full, nights = {}, {}
     for name, source in (("0.1.0, skill-only GRU 64", bench.baseline), ("default model", ROOT)):
         full[name], nights[name] = score(source, None), score(source, night, "--from", out, "--changed-only")
-    copying = copying_seconds(out, bench.work / "learners-copy")
+    logs = [night_of(bench, students, number) for number in range(1, 1 + _DELTAS)]
+    deltas = [score(ROOT, log, "--from", out, "--delta") for log in logs]
     full["default model, `--address local`"] = score(ROOT, None, "--address=local")
     shutil.rmtree(out)
 
@@ -116,15 +108,18 @@ def population(bench: Bench, students: int = 1_000_000) -> None:
             for name, run in full.items()
         ],
     )
-    before, tonight = (run.result["seconds"] for run in nights.values())
-    rows = [["0.1.0", before, None, f"{before / old.result['seconds']:.3f}"]]
-    for name, seconds in (("default model", tonight), ("only copying its states and histories", copying)):
-        rows.append([name, seconds, *(f"{seconds / job.result['seconds']:.3f}" for job in jobs)])
-    show(
-        "A night with 1% new responses and `--changed-only`",
-        ["", "job, s", "× the full job", "× the full job with `--address local`"],
-        rows,
-    )
+    released, whole = nights.values()
+    rows = []
+    for name, runs, against in (
+        ("0.1.0, `--changed-only`", [released], old),
+        ("`--changed-only`", [whole], jobs[0]),
+        ("`--delta`", deltas[:1], jobs[0]),
+        (f"`--delta`, the mean of {_DELTAS} in a row", deltas, jobs[0]),
+        ("`--delta`, the slowest of them", [max(deltas, key=lambda run: run.result["seconds"])], jobs[0]),
+    ):
+        command, job = np.mean([(run.seconds, run.result["seconds"]) for run in runs], 0)
+        rows.append([name, command, job, f"{job / against.result['seconds']:.3f}"])
+    show("A night with 1% new responses", ["", "command, s", "job, s", "× the full job"], rows)
 
 
 def classroom(bench: Bench) -> None:

@@ -167,17 +167,18 @@ def commands(models, log, monkeypatch):
         "prepare": (prepare(first), prepare(second)),
         "score": (score(first, recommend=1), score(second)),
         "night": (score(first), score(second, night=True, predictions=True, changed_only=True)),
+        "delta": (score(first), score(second, night=True, changed_only=True, delta=True)),
         "forget": (score(first), lambda out: forgetting.forget(out, rows["student_id"][:1].to_list())),
         "first prepare": (None, prepare(second, overwrite=False)),
         "first score": (None, score(second, overwrite=False)),
     }
 
 
-_BRIEFLY = ("forget", "first prepare", "first score")
+_BRIEFLY = ("delta", "forget", "first prepare", "first score")
 SWEEPS = [
     pytest.param(root, kind, failure, marks=[pytest.mark.services] * (root == "s3"))
     for root in ("disk", "s3")
-    for kind in ("prepare", "score", "night", "forget", "first prepare", "first score")
+    for kind in ("prepare", "score", "night", *_BRIEFLY)
     for failure in ("kill", "error")
     if THOROUGH
     or ((root, failure) == ("disk", "kill") if kind in _BRIEFLY else root == "disk" or failure == "kill")

@@ -82,9 +82,12 @@ def test_nights_equal_one_run(models, monkeypatch, seed, unit, extra, repeats):
     log, before = generated_log(rng, UNITS[unit]), pl.DataFrame()
     time = pl.col("timestamp") if rng.random() < 0.5 else pl.from_epoch("timestamp")
     columns, change = ["student_id", "skill_id", "correct", time, *extra.split()], rng.integers(1, 9)
+    deltas, mastery = rng.choice([0, 0.8]), None
+    monkeypatch.setattr("kqn_dist.scoring.earlier.MOST_GROWTH", rng.choice([1, 99]))
     for night, (export, seen) in enumerate(exports(rng, log, "overlaps" in repeats, "regrades" in repeats)):
         folder = models["lstm" if night < change else "gru"]
-        file, options = write("night.csv", export.select(columns).write_csv()), ScoreOptions(predictions=True)
+        file, delta = write("night.csv", export.select(columns).write_csv()), bool(rng.random() < deltas)
+        options = ScoreOptions(predictions=True, changed_only=delta, delta=delta)
         request = scoring.Request([file], ReadOptions(), str(folder), "out", options, "out", overwrite=True)
         result, model = scoring.score(request, Context()), kqn_dist.load(folder)
         if result.repeated:  # one holiday after another
@@ -99,7 +102,10 @@ def test_nights_equal_one_run(models, monkeypatch, seed, unit, extra, repeats):
         kinds = ("new", "continued", "idle", "late", "rescored")
         assert sum(getattr(counts, f"{kind}_students") for kind in kinds) == seen["student_id"].n_unique()
         whole = write("whole.csv", seen.select(columns).write_csv())
-        assert_close(table("out", "mastery"), model.mastery(whole))
+        assert counts.history_responses == len(seen)
+        tables = [table("out", "mastery"), *([mastery] if delta and night else [])]
+        mastery = pl.concat(tables).unique(["student_id", "skill_id"], keep="first")
+        assert_close(mastery, model.mastery(whole))
         fresh = model.predict(whole).filter(pl.col("line") - 2 >= len(before))
         assert_close(table("out", "predictions").select(PREDICTED), fresh.select(PREDICTED), PREDICTED[:3])
         before = seen

@@ -6,6 +6,7 @@ Indices are unsigned, which saves numba a test for negative ones. Nothing checks
 from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -84,6 +85,18 @@ def narrowed(column: Any) -> Any:
     values = column.to_numpy()
     kind = np.min_scalar_type(min(int(values.min()), -1 - int(values.max()), -1))
     return pa.chunked_array([values.astype(kind, copy=False)])
+
+
+def plain_frame(table: Any) -> pl.DataFrame:
+    """An Arrow table as a Polars frame whose dictionary columns are ordinary text."""
+
+    def plain(column: Any) -> pl.Series:
+        if not pa.types.is_dictionary(column.type):
+            return pl.Series(column)
+        column = column.combine_chunks()
+        return pl.Series(column.dictionary).gather(pl.Series(column.indices))
+
+    return pl.DataFrame({name: plain(table[name]) for name in table.column_names})
 
 
 def whole(column: Any) -> Any:

@@ -40,15 +40,11 @@ def read_checked(folder: Location, checksums: dict[str, str], name: str) -> Any:
     return content
 
 
-def write_shard(shard: Shard, index: int, root: Location, folder: str) -> dict[str, str]:
-    return write_files(shard.files(index), root, folder)
-
-
-def write_files(files: dict[str, Any], root: Location, folder: str) -> dict[str, str]:
-    """Store files under `root / folder`. Gives their checksums, by name below `root`."""
+def write_files(files: dict[str, Any], root: Location) -> dict[str, str]:
+    """Store files by their names below `root`, and give their checksums."""
     for name, content in files.items():
-        (root / folder / name).write(content)
-    return {f"{folder}/{name}": checksum(content) for name, content in files.items()}
+        (root / name).write(content)
+    return {name: checksum(content) for name, content in files.items()}
 
 
 def _read_shard(folder: Location, checksums: dict[str, str], index: int, columns: list[str] | None) -> Shard:

@@ -135,11 +135,11 @@ def _build_all[R](
 
 def _shard_files(profile: InputProfile, spills: list[Spill], count: int, index: int) -> _Unstored:
     shard, built = build_shard(profile, [spill.read(buckets_of_shard(index, count)) for spill in spills])
-    return shard.files(index), built
+    return {f"shards/{name}": content for name, content in shard.files(index).items()}, built
 
 
 def _store(draft: Location, shard: _Unstored) -> tuple[dict[str, str], Built]:
-    return write_files(shard[0], draft, "shards"), shard[1]
+    return write_files(shard[0], draft), shard[1]
 
 
 def _build_and_store(

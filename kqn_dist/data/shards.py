@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Histories, Ints, Ragged, offsets_of
+from kqn_dist.core.batch import Codes, Histories, Ints, Ragged, offsets_of, rows_of
 from kqn_dist.core.hashing import mix
 from kqn_dist.core.jit import compiled
+from kqn_dist.data.arrays import plain_frame
 from kqn_dist.data.reading import cells
 from kqn_dist.storage.locations import parquet_bytes
 
@@ -25,6 +26,8 @@ SHARD_RESPONSES = 2**20
 
 LOG_COLUMNS = ("source", "line", "row_key", "unit")
 """The columns that only lead back to the log's files."""
+
+_CODED = ["item", "bundle"]  # stored as dictionaries
 
 
 def shard_count(responses: int) -> int:
@@ -92,7 +95,7 @@ class Shard(Ragged):
         responses = parquet_bytes(
             rows.cast(pa.schema(required)),
             compression="lz4",
-            use_dictionary=["item", "bundle"],
+            use_dictionary=_CODED,
             column_encoding=dict.fromkeys(numbers, "BYTE_STREAM_SPLIT"),
             write_batch_size=2**14,
             write_statistics=False,
@@ -106,10 +109,26 @@ class Shard(Ragged):
 
     @classmethod
     def read(cls, content: Callable[[str], Any], index: int, columns: list[str] | None = None) -> Shard:
-        students, responses = (pq.ParquetFile(pa.BufferReader(content(n))) for n in cls.file_names(index))
+        students, rows = map(content, cls.file_names(index))
+        responses = pq.ParquetFile(pa.BufferReader(rows))
         if columns is not None:
             columns = [name for name in columns if name in responses.schema_arrow.names]
-        return cls(pl.DataFrame(students.read()), pl.DataFrame(responses.read(columns, use_threads=False)))
+        return cls(read_students(students), pl.DataFrame(responses.read(columns, use_threads=False)))
+
+    @classmethod
+    def read_some(cls, students: pl.DataFrame, responses: Any, chosen: Ints) -> Shard:
+        """The `chosen` of a stored shard's `students`, in order, given the content of its other file."""
+        schema = pq.read_schema(pa.BufferReader(responses))
+        file = pq.ParquetFile(pa.BufferReader(responses), read_dictionary=[*set(_CODED) & set(schema.names)])
+        table = file.read(use_threads=False) if len(chosen) else schema.empty_table()
+        if len(chosen) < len(students):
+            _, rows = rows_of(offsets_of(students["responses"].to_numpy()), chosen)
+            students, table = students[chosen], table.take(rows)
+        return cls(students, plain_frame(table))
+
+    def recode(self, skills: Codes) -> Shard:
+        """Rename skill `k` to `skills[k]`."""
+        return Shard(self.students, self.rows.with_columns(skill=skills[self.rows["skill"].to_numpy()]))
 
     @classmethod
     def join(cls, parts: Sequence[Shard]) -> Shard:
@@ -127,10 +146,18 @@ def overlapping(buckets: range, count: int) -> range:
     return range(buckets.start * count // BUCKETS, (buckets.stop - 1) * count // BUCKETS + 1)
 
 
-def within(shard: Shard, buckets: range) -> tuple[Shard, slice]:
-    """The students of `buckets`, and where they stand in `shard`."""
-    low, high = np.searchsorted(bucket_of(shard.students["hash"].to_numpy()), [buckets.start, buckets.stop])
-    return shard.span(low, high), slice(low, high)
+def read_students(content: Any) -> pl.DataFrame:
+    return pl.DataFrame(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+
+
+def places_of(students: pl.DataFrame, buckets: range) -> slice:
+    """Where the students of `buckets` stand among those of a shard."""
+    return slice(*np.searchsorted(bucket_of(students["hash"].to_numpy()), [buckets.start, buckets.stop]))
+
+
+def within(shard: Shard, buckets: range) -> Shard:
+    places = places_of(shard.students, buckets)
+    return shard.span(places.start, places.stop)
 
 
 @compiled()

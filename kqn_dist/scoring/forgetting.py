@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -10,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from kqn_dist.data.dataset import checksum, read_checked
-from kqn_dist.data.shards import Shard, part_name
+from kqn_dist.data.dataset import checksum, read_checked, write_files
+from kqn_dist.data.shards import BUCKETS, Shard, bucket_of, part_name, read_students
 from kqn_dist.scoring import group_removal
-from kqn_dist.scoring.results import SCORES, Manifest, states_name
+from kqn_dist.scoring.layers import OLDER, Layer
+from kqn_dist.scoring.results import SCORES, Manifest
 from kqn_dist.scoring.student_ids import as_seen, spellings
 from kqn_dist.scoring.writing import csv_bytes
-from kqn_dist.storage.locations import Location
+from kqn_dist.storage.locations import Location, copy_files
 from kqn_dist.storage.publishing import Json, Transaction
 
 
@@ -33,33 +35,27 @@ def forget(folder: Location, ids: Sequence[str]) -> Forgotten:
         if transaction.current is None:
             return Forgotten(set(), 0, [])
         manifest = Manifest.of(transaction.current, folder)
-        students = pl.concat(_students(folder, manifest, index) for index in range(manifest.shards))
+        names = [layer.files_of(index)[0] for layer in manifest.layers for index in range(layer.shards)]
+        students = pl.concat(read_students(read_checked(folder, manifest.checksums, name)) for name in names)
         wanted = spellings(ids, students["student_id"])
         found = students.with_columns(seen=as_seen(students["student_id"])).join(wanted, "seen")
-        by_shard = {index: set(part["student_id"]) for (index,), part in found.group_by("shard")}
-        notices = _publish_without(by_shard, transaction, manifest) if by_shard else []
+        notices = _publish_without(found, transaction, manifest) if len(found) else []
         return Forgotten(set(found["given"]), found["student_id"].n_unique(), notices)
 
 
-def _students(folder: Location, manifest: Manifest, index: int) -> pl.DataFrame:
-    content = read_checked(folder, manifest.checksums, f"history/{Shard.file_names(index)[0]}")
-    return pl.read_parquet(content.to_pybytes(), columns=["student_id"]).with_columns(shard=index)
-
-
-def _publish_without(
-    by_shard: dict[int, set[str]], transaction: Transaction, manifest: Manifest
-) -> list[str]:
+def _publish_without(found: pl.DataFrame, transaction: Transaction, manifest: Manifest) -> list[str]:
     assert transaction.current is not None
     folder, key = transaction.out, uuid.uuid4().hex
     draft, _ = transaction.open(key)
     try:
         removal = _Removal(folder, draft, manifest)
-        for index, ids in by_shard.items():
-            removal.rewrite_shard(index, ids)
+        buckets = bucket_of(found["hash"].to_numpy()).astype(int)
+        for layer in reversed(manifest.layers):
+            placed = found.with_columns(shard=buckets * layer.shards // BUCKETS)
+            for (index,), some in placed.group_by("shard"):
+                removal.rewrite_shard(layer, index, set(some["student_id"]))
         notices = removal.rewrite_groups()
-        for name in manifest.files:
-            if name not in removal.handled:
-                (folder / name).copy_to(draft / name)
+        copy_files([(folder / name, draft / name) for name in manifest.files if name not in removal.handled])
         details = transaction.current | {"id": key} | removal.details()  # in the format that it had
         transaction.commit(draft, details)
     except BaseException:
@@ -76,18 +72,20 @@ class _Removal:
         self._removed: dict[str, list[pl.DataFrame]] = {}  # by kind of file, such as `history.groups`
         self.handled: set[str] = set()
 
-    def rewrite_shard(self, index: int, ids: set[str]) -> None:
-        part, checksums = part_name(index), self._manifest.checksums
-        shard = Shard.read(lambda name: read_checked(self._folder, checksums, f"history/{name}"), index)
-        read_checked(self._folder, checksums, states_name(index))  # damage must not get a new checksum
-        stays = ~shard.students["student_id"].is_in(ids)
-        for name, content in shard.take(stays.arg_true().cast(pl.Int64).to_numpy()).files(index).items():
-            (self._draft / "history" / name).write(content)
-            self.handled.add(f"history/{name}")
-        for name in self._manifest.files:
-            if f"/{part}." in name and name not in self.handled and not name.startswith("groups/"):
+    def rewrite_shard(self, layer: Layer, index: int, ids: set[str]) -> None:
+        """The newest layer goes with the tables, and comes first."""
+        content, part = partial(read_checked, self._folder, self._manifest.checksums), part_name(index)
+        *history, states = layer.files_of(index)
+        shard = Shard.read(lambda name: content(f"{layer.folder}/{name}"), index)
+        content(states)  # damage must not get a new checksum
+        stays = (~shard.students["student_id"].is_in(ids)).arg_true().cast(pl.Int64).to_numpy()
+        files = dict(zip(history, shard.take(stays).files(index).values(), strict=True))
+        self.handled.update(write_files(files, self._draft))
+        tables = [name for name in self._manifest.files if not name.startswith(("groups/", OLDER))]
+        for name in tables if layer.number is None else [states]:
+            if f"/{part}." in name and name not in self.handled:
                 rewrite = _csv_without if name.endswith(".csv") else _parquet_without
-                kind = name.replace(f"/{part}", "").rpartition(".")[0]
+                kind = "states" if name == states else name.replace(f"/{part}", "").rpartition(".")[0]
                 self._removed.setdefault(kind, []).append(
                     rewrite(self._folder / name, self._draft / name, ids)
                 )
@@ -114,7 +112,8 @@ class _Removal:
 
     def details(self) -> Json:
         """What changes in the manifest."""
-        counts, states = self._manifest.counts, pl.concat(self._removed["states"])
+        counts = self._manifest.counts
+        states = pl.concat(self._removed["states"]).unique("student_id", keep="first")
         fewer = {
             "students": len(states),
             "history_responses": states["responses"].sum(),

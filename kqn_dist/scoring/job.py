@@ -13,16 +13,18 @@ import xxhash
 from kqn_dist.core.batch import Floats, Ints, last_rows, offsets_of
 from kqn_dist.core.errors import InputError, KqnError
 from kqn_dist.data import shards
-from kqn_dist.data.dataset import Dataset, checksum, codes_in, write_shard
+from kqn_dist.data.dataset import Dataset, codes_in, write_files
 from kqn_dist.data.model_input import is_timed
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.model.saved import SavedModel
-from kqn_dist.scoring import groups, results
+from kqn_dist.scoring import groups
+from kqn_dist.scoring.earlier import Earlier
+from kqn_dist.scoring.layers import Layer, states_bytes
 from kqn_dist.scoring.mastery import Cohort
 from kqn_dist.scoring.night import Night, Pass
 from kqn_dist.scoring.options import ScoreOptions
 from kqn_dist.scoring.receipts import Receipt, valid_receipts
-from kqn_dist.scoring.results import SCORES, Counts, Earlier, Manifest, Origin
+from kqn_dist.scoring.results import SCORES, Counts, Manifest, Origin
 from kqn_dist.scoring.scorer import Scorer, attempt_logits, choose_skills
 from kqn_dist.scoring.states import States
 from kqn_dist.scoring.tables import Tables
@@ -31,6 +33,7 @@ from kqn_dist.storage.locations import Location
 from kqn_dist.training import metrics
 
 _AUC_LEVELS = 4096
+_MOST_MERGED = 8  # shards of the history into one of a delta, since the active students may be the keenest
 
 
 def _digest(*parts: object) -> str:
@@ -50,6 +53,7 @@ class Job:
     content: str
     model: SavedModel
     options: ScoreOptions
+    out: Location
 
     def to(self, device: torch.device) -> Job:
         return replace(self, model=self.model.to(device))
@@ -61,23 +65,42 @@ class Job:
     @property
     def key(self) -> str:
         """The same for runs that would write the same files, so that one can finish another's."""
-        return _digest(SCORES.version, vars(self.origin), self.night.dataset.summary.sources)
+        sources = self.night.dataset.summary.sources
+        return _digest(SCORES.version, vars(self.origin), sources, bool(self._handed_on))
 
     @property
     def shards(self) -> int:
-        return shards.shard_count(self.night.responses)
+        night, summary = self.night, self.night.dataset.summary
+        if not self._handed_on:
+            return shards.shard_count(night.responses)
+        reopened = night.responses * summary.students // max(night.students - summary.students, 1)
+        likely = max(summary.responses + reopened, night.responses // _MOST_MERGED)
+        return shards.shard_count(min(likely, night.responses))
 
     @property
     def effort(self) -> int:
         """Roughly, in responses through the network. Writing a row takes under a tenth of that."""
         history, carried = self.night.responses, self._same_model
-        rows = history + (0 if carried and self.options.changed_only else self._mastery_rows)
+        rows = 0 if self._handed_on else history
+        rows += 0 if carried and self.options.changed_only else self._mastery_rows
         return (self.night.dataset.summary.responses if carried else history) + rows // 10
 
     @property
     def _same_model(self) -> bool:
         earlier = self.night.earlier
         return earlier is not None and earlier.manifest.model_digest == self.model.digest
+
+    @property
+    def _is_layered(self) -> bool:
+        """Whether idle students go in older layers. With another model there are none."""
+        return self.options.delta and self._same_model
+
+    @cached_property
+    def _handed_on(self) -> Earlier | None:
+        """The earlier result, if its layers serve as they are, so that idle students need not be read."""
+        earlier, reading = self.night.earlier, self.night.dataset.summary.reading
+        is_enough = self._is_layered and self.options.groups is None
+        return earlier if earlier and is_enough and earlier.can_hand_on(self.out, reading) else None
 
     @cached_property
     def _groups(self) -> groups.Groups | None:
@@ -130,7 +153,7 @@ class Job:
         """Write one shard's tables, and then its receipt."""
         options, scorer = self.options, self._scorer()
         buckets, size = shards.buckets_of_shard(index, self.shards), self.model.weights.state_size
-        work = self.night.plan(buckets, size, self._same_model)
+        work = self.night.plan(buckets, size, self._same_model, everyone=not self._handed_on)
         shard, tables = work.shard, []
 
         def write(table: str, content: Callable[[], Iterator[Any]]) -> None:
@@ -138,7 +161,7 @@ class Job:
             write_table(draft / tables[-1], content)
 
         advanced, news, logits, attempts_before = _advance(scorer, work)
-        cells = work.cells(scorer.cells(advanced))
+        changed = scorer.cells(advanced)
         fresh = news.rows["fresh"].to_numpy()
         if options.predictions:
             table = scorer.predictions(news, logits, self.night.dataset.summary, attempts_before)
@@ -147,7 +170,7 @@ class Job:
         @cache
         def everyone() -> Cohort:
             same = len(work.active) == len(shard)
-            return scorer.cohort(shard, advanced if same else States.from_arrow(cells, size))
+            return scorer.cohort(shard, advanced if same else States.from_arrow(work.cells(changed), size))
 
         asked = Tables(scorer, options)
         shown = scorer.cohort(work.active, advanced) if options.changed_only else everyone()
@@ -159,19 +182,19 @@ class Job:
             tables.append(groups.write_members(draft, index, members))
             sums.append(groups.write_sums(scratch, index, members, asked.blocks(everyone())))
 
-        students = scorer.students(shard).with_columns(responses=shard.lengths)
-        states = results.states_bytes(students, scorer.knowledge(cells), cells)
-        (draft / results.states_name(index)).write(states)
-        checksums = write_shard(shard, index, draft, "history") | {
-            results.states_name(index): checksum(states)
-        }
-        counts = work.counts + Counts(
-            students=len(students),
-            responses=int(fresh.sum()),
-            unknown_skill_responses=int(np.isnan(logits[fresh]).sum()),
-            starting_state_students=int(students["from_starting_state"].sum()),
-            history_responses=len(shard.rows),
-        )
+        def store(layer: Layer, students: Shard, cells: Any) -> dict[str, str]:
+            listed = scorer.students(students).with_columns(responses=students.lengths)
+            contents = *students.files(index).values(), states_bytes(listed, scorer.knowledge(cells), cells)
+            return write_files(dict(zip(layer.files_of(index), contents, strict=True)), draft)
+
+        newest = (work.active, changed) if self._is_layered else (shard, work.cells(changed))
+        checksums = store(Layer(self.shards), *newest)
+        counts = work.counts + _sizes(scorer, shard) + Counts(responses=int(fresh.sum()))
+        counts += Counts(unknown_skill_responses=int(np.isnan(logits[fresh]).sum()))
+        if self._handed_on and work.before is not None:  # `finish` counts all earlier students as idle
+            counts -= _sizes(scorer, work.before).at_rest
+        elif self._is_layered:
+            checksums |= store(Layer(self.shards, 0), *work.idle())
         histogram = _histogram(news, logits, attempts_before)
         Receipt(counts, checksums, histogram, [*tables, *checksums], sums).write(scratch, index)
         return index
@@ -179,9 +202,13 @@ class Job:
     def finish(self, draft: Location, scratch: Location, model_uri: str) -> Manifest:
         """Write what spans the shards."""
         night, earlier = self.night, self.night.earlier
+        older, named, counts, checksums = [], [Layer(self.shards)], Counts(), {}
+        if kept := self._handed_on:
+            older, counts, checksums = kept.manifest.layers, kept.manifest.counts.at_rest, kept.hand_on(draft)
+        elif self._is_layered:
+            named += (older := [Layer(self.shards, 0)])
         vocabulary = json.dumps(night.vocabulary).encode()
-        (draft / results.VOCABULARY).write(vocabulary)
-        counts, checksums = Counts(), {results.VOCABULARY: checksum(vocabulary)}
+        checksums |= write_files({layer.vocabulary: vocabulary for layer in named}, draft)
         histogram, finished = np.zeros(2 * _AUC_LEVELS), 0
         for _, receipt in valid_receipts(draft, scratch, self.shards):
             counts, finished = counts + receipt.counts, finished + 1
@@ -211,8 +238,14 @@ class Job:
             former_inputs=earlier.former_inputs if earlier else [],
             unknown_skills=self.unknown_skills,
             notices=[*night.notices, *asked.notices],
+            older_shards=[layer.shards for layer in older],
             sizes={name: size for name, size in sorted(draft.sizes().items()) if not name.endswith(".part")},
         )
+
+
+def _sizes(scorer: Scorer, shard: Shard) -> Counts:
+    blank = int(scorer.students(shard)["from_starting_state"].sum())
+    return Counts(students=len(shard), starting_state_students=blank, history_responses=len(shard.rows))
 
 
 def _advance(scorer: Scorer, work: Pass) -> tuple[States, Shard, Floats, Ints]:

@@ -82,7 +82,7 @@ def merge(old: Shard, new: Shard, reading: Reading, continuation: Continuation) 
     pieces = ranges(
         np.stack([old_starts, len(old.rows) + places], 1).ravel(), np.stack([kept, end_lengths], 1).ravel()
     )
-    whole = _stacked(old.rows, stored)[pieces]
+    whole = stacked(old.rows, stored)[pieces]
     if "given_order" in ends:
         ends = ends.with_columns(order="given_order")
     if not len(rows):  # predictions take their columns from the news
@@ -107,11 +107,12 @@ def spliced(old: Shard, kept: Flags, changed: Shard) -> tuple[Shard, Ints]:
         return changed, places
     students = pl.concat([old.students, changed.students], how="diagonal_relaxed")
     places = places[np.argsort(students["hash"].to_numpy()[places], kind="stable")]
-    return Shard(students, _stacked(old.rows, changed.rows)).take(places), places
+    return Shard(students, stacked(old.rows, changed.rows)).take(places), places
 
 
-def _stacked(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
-    rows = pl.concat([old, new], how="diagonal", rechunk=True)
+def stacked(*parts: pl.DataFrame) -> pl.DataFrame:
+    """Rows of several nights, of which only some may have had fractions of a second."""
+    rows = pl.concat(parts, how="diagonal", rechunk=True)
     return rows.with_columns(pl.col(name).fill_null(0) for name in present(rows, "nanos"))
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.forking import claim_threads
 from kqn_dist.data import model_input, moments
+from kqn_dist.data.arrays import plain_frame
 from kqn_dist.data.dataset import Dataset
 from kqn_dist.data.preparing import read_log
 from kqn_dist.data.reading.options import ReadOptions
@@ -21,7 +22,7 @@ from kqn_dist.model.saved import SavedModel
 from kqn_dist.scoring import measuring
 from kqn_dist.scoring.practice import Thresholds
 from kqn_dist.scoring.questions import QuestionBank
-from kqn_dist.scoring.scorer import Scorer, choose_skills, plain_frame
+from kqn_dist.scoring.scorer import Scorer, choose_skills
 from kqn_dist.scoring.student import LiveModel, Student
 from kqn_dist.storage.locations import Location
 

@@ -17,9 +17,10 @@ from kqn_dist.data.reading import cells
 from kqn_dist.data.shards import BUCKETS, LOG_COLUMNS, Shard
 from kqn_dist.data.threads import in_threads
 from kqn_dist.scoring.continuation import Continuation, Restarts
+from kqn_dist.scoring.earlier import Earlier
 from kqn_dist.scoring.matching import present
 from kqn_dist.scoring.merging import line_up, merge, numbered, spliced
-from kqn_dist.scoring.results import Counts, Earlier
+from kqn_dist.scoring.results import Counts
 from kqn_dist.scoring.spelling import Spelling
 from kqn_dist.scoring.states import States
 
@@ -45,13 +46,14 @@ def content_digest(dataset: Dataset) -> str:
 class Pass:
     """What one shard's students need tonight."""
 
-    shard: Shard  # everyone's whole histories
+    shard: Shard  # their whole histories
     active: Shard  # those of the students whose state will change
     start: States | None  # of the active students, unless all start afresh
     done: Ints  # by active student: rows that their state has seen, which end a block
     news: Shard  # the ends of the active students' histories, which hold every `fresh` row
     counts: Counts
-    kept: Any = None  # the earlier result's cells of `recurrent_state`
+    before: Shard | None = None  # the histories that were read from the earlier result
+    kept: Any = None  # and their cells of `recurrent_state`
     origins: Ints | None = None  # by student: their cell among those, and then the active students' new ones
 
     def cells(self, advanced: Any) -> Any:
@@ -59,6 +61,13 @@ class Pass:
         if len(self.active) == len(self.shard):
             return advanced
         return pa.chunked_array([*self.kept.chunks, advanced]).take(self.origins)
+
+    def idle(self) -> tuple[Shard, Any]:
+        """The students who are not active, and their `recurrent_state`."""
+        assert self.before is not None
+        assert self.origins is not None
+        places = self.origins[self.origins < len(self.before)]
+        return self.before.take(places), self.kept.take(places)
 
 
 @dataclass(frozen=True)
@@ -139,8 +148,11 @@ class Night:
                 )
         return notices
 
-    def plan(self, buckets: range, state_size: int, same_model: bool) -> Pass:
-        """Whom to advance over which rows. With the `same_model`, stored states are carried on."""
+    def plan(self, buckets: range, state_size: int, same_model: bool, everyone: bool) -> Pass:
+        """Whom to advance over which rows. With the `same_model`, stored states are carried on.
+
+        Unless `everyone` is wanted, students who are not in the input are left out.
+        """
         new, reading = self._tonight(buckets), self.dataset.summary.reading
         if self.earlier is None:
             count = len(new)
@@ -151,10 +163,11 @@ class Night:
         offered = len(new.rows)
         if self.scored_before:
             new = Shard(new.students.clear(), new.rows.clear())
-        stored = self.earlier.read(buckets, reading, same_model)
+        hashes = new.students["hash"].to_numpy()
+        stored = self.earlier.read(buckets, reading, same_model, None if everyone else hashes)
         old, usable = self._recoded(stored.histories, self.earlier.skills), stored.in_order & same_model
         # Most students have nothing new, and are only copied.
-        touched = ~usable | np.isin(old.students["hash"].to_numpy(), new.students["hash"].to_numpy())
+        touched = ~usable | np.isin(old.students["hash"].to_numpy(), hashes)
         merged = merge(_some(old, touched), new, reading, self.continuation)
         earlier = np.append(np.flatnonzero(touched), -1)[merged.earlier]
         returning, usable = earlier >= 0, np.append(usable, False)[earlier]
@@ -176,11 +189,11 @@ class Night:
             start = known.among(carried[active])
         origins = np.append(np.arange(len(old)), np.where(active, len(old) + active.cumsum() - 1, earlier))
         histories, news = _some(merged.shard, active), _some(merged.news, active)
-        return Pass(shard, histories, start, done[active], news, counts, stored.cells, origins[places])
+        return Pass(shard, histories, start, done[active], news, counts, old, stored.cells, origins[places])
 
     def _sample(self, earlier: Earlier) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The old and the new rows of some shards, with their students numbered alike."""
-        olds, news, count, reading = [], [], earlier.manifest.shards, self.dataset.summary.reading
+        olds, news, count, reading = [], [], earlier.shards, self.dataset.summary.reading
         for index in range(count):
             buckets = shards.buckets_of_shard(index, count)
             news.append(self._tonight(buckets))
@@ -199,7 +212,7 @@ class Night:
             parts = [_respelled_students(shard, spelling, buckets) for shard in self._input(range(BUCKETS))]
             shard = _regrouped(Shard.join(parts))
         else:
-            shard = Shard.join([shards.within(part, buckets)[0] for part in self._input(buckets)])
+            shard = Shard.join([shards.within(part, buckets) for part in self._input(buckets)])
         columns = [
             self.respellings[name].apply(shard.rows[name]) for name in present(shard.rows, *self.respellings)
         ]
@@ -209,10 +222,7 @@ class Night:
         return (_input_shard(self.dataset, index) for index in shards.overlapping(buckets, len(self.dataset)))
 
     def _recoded(self, shard: Shard, skills: Sequence[str]) -> Shard:
-        if skills == self.vocabulary:
-            return shard
-        codes = codes_in(skills, self.vocabulary)[shard.rows["skill"].to_numpy()]
-        return Shard(shard.students, shard.rows.with_columns(skill=codes))
+        return shard if skills == self.vocabulary else shard.recode(codes_in(skills, self.vocabulary))
 
 
 def _some(shard: Shard, chosen: Flags) -> Shard:
@@ -227,7 +237,7 @@ def _input_shard(dataset: Dataset, index: int) -> Shard:
 
 def _respellings(dataset: Dataset, earlier: Earlier) -> dict[str, Spelling]:
     """The history's spelling of each column of ids that the input spells in another way."""
-    count, reading = earlier.manifest.shards, dataset.summary.reading
+    count, reading = earlier.shards, dataset.summary.reading
     olds = (earlier.read(shards.buckets_of_shard(index, count), reading).histories for index in range(count))
     if (old := next((shard for shard in olds if len(shard)), None)) is None:
         return {}

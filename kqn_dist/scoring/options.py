@@ -18,6 +18,7 @@ class ScoreOptions:
     target: float | None = None
     candidates: list[str] | None = None
     changed_only: bool = False
+    delta: bool = False  # which implies `changed_only`
     file_format: str = "parquet"
     restarts: Restarts | None = None
     as_of: int | None = None  # seconds since 1970

@@ -34,18 +34,6 @@ _CHUNK = 2**13  # responses to a pass and a thread: their features stay in its c
 _SIDE_BY_SIDE = 24  # students: a step of fewer is slow
 
 
-def plain_frame(table: Any) -> pl.DataFrame:
-    """An Arrow table as a Polars frame whose dictionary columns are ordinary text."""
-
-    def plain(column: Any) -> pl.Series:
-        if not pa.types.is_dictionary(column.type):
-            return pl.Series(column)
-        column = column.combine_chunks()
-        return pl.Series(column.dictionary).gather(pl.Series(column.indices))
-
-    return pl.DataFrame({name: plain(table[name]) for name in table.column_names})
-
-
 def choose_skills(model: SavedModel, wanted: Sequence[str] | None) -> Codes:
     """The model's codes of `wanted`, or of all its skills."""
     if wanted is None:

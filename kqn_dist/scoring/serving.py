@@ -16,6 +16,7 @@ from kqn_dist.core.batch import offsets_of
 from kqn_dist.core.errors import InputError
 from kqn_dist.core.forking import claim_threads
 from kqn_dist.data import moments
+from kqn_dist.data.arrays import plain_frame
 from kqn_dist.data.dataset import Dataset
 from kqn_dist.data.model_input import is_timed
 from kqn_dist.data.preparing import read_log
@@ -29,7 +30,7 @@ from kqn_dist.scoring.mastery import Cohort
 from kqn_dist.scoring.model import Model
 from kqn_dist.scoring.options import ScoreOptions
 from kqn_dist.scoring.practice import Practice
-from kqn_dist.scoring.scorer import Scorer, plain_frame
+from kqn_dist.scoring.scorer import Scorer
 from kqn_dist.scoring.states import States
 from kqn_dist.scoring.student import id_text, split_state
 from kqn_dist.scoring.tables import Tables

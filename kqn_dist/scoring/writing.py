@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kqn_dist.scoring.scorer import plain_frame
+from kqn_dist.data.arrays import plain_frame
 from kqn_dist.storage.locations import Location
 
 SPREADSHEET_ROWS = 1_048_575

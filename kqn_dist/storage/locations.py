@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -197,18 +197,17 @@ class Location:
             for name in self.files():
                 (self / name)._move_object(target / name)
 
-    def copy_to(self, target: Location) -> None:
-        """Copy a file that is never changed in place, within one disk or bucket."""
+    def _copy_to(self, target: Location) -> None:
         if not self.is_local:
             target._change(lambda: self.filesystem.copy_file(self.path, target.path))
             return
         target.parent.make_folder()
+        target._delete_file()  # it may be a link to this very file, which a copy would empty
         try:
             os.link(self.path, target.path)
         except OSError:  # some mounts have no hard links
             self.filesystem.copy_file(self.path, target.path)
             target._sync()
-        target.parent._sync()
 
     def remove(self) -> None:
         """Delete a file or a folder, if it is there."""
@@ -220,7 +219,7 @@ class Location:
 
     def _move_object(self, target: Location) -> None:
         # As two steps, each is safe to repeat when its answer gets lost.
-        self.copy_to(target)
+        self._copy_to(target)
         self._delete_file()
 
     def _delete_file(self) -> None:
@@ -241,6 +240,14 @@ class Location:
             # Some mounts cannot sync a folder, and a folder that may be written need not be readable.
             if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
                 raise
+
+
+def copy_files(pairs: Sequence[tuple[Location, Location]]) -> None:
+    """Copy files that are never changed in place, on disks or within one bucket. A disk only links them."""
+    for source, target in pairs:
+        source._copy_to(target)
+    for folder in dict.fromkeys(target.parent for _, target in pairs):
+        folder._sync()
 
 
 def home() -> Location:

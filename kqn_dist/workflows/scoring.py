@@ -12,10 +12,11 @@ from kqn_dist.data.dataset import Dataset
 from kqn_dist.data.moments import to_text
 from kqn_dist.data.reading import lookups
 from kqn_dist.data.reading.options import ReadOptions
+from kqn_dist.scoring.earlier import Earlier
 from kqn_dist.scoring.job import Job, origin_of
 from kqn_dist.scoring.night import Night, content_digest
 from kqn_dist.scoring.options import ScoreOptions
-from kqn_dist.scoring.results import SCORES, Counts, Earlier, Manifest, Origin
+from kqn_dist.scoring.results import SCORES, Counts, Manifest, Origin
 from kqn_dist.storage.locations import Location
 from kqn_dist.storage.manifests import to_json
 from kqn_dist.storage.publishing import MANIFEST, Json, Transaction
@@ -92,7 +93,7 @@ def score(request: Request, context: Context) -> ScoreResult:
     earlier = _open_earlier(source, out)
     dataset, content = _read(request, earlier, context)
     if earlier is None:  # refuse what can be refused before `out` is made
-        Job(Night.of(dataset, content, None, None), content, named.model, options).check()
+        Job(Night.of(dataset, content, None, None), content, named.model, options, out).check()
 
     with SCORES.drafting(out, request.overwrite) as transaction:
         if source == out and (transaction.current or {}).get("id") != (earlier and earlier.manifest.id):
@@ -103,7 +104,8 @@ def score(request: Request, context: Context) -> ScoreResult:
             manifest, resumed, seconds = repeated, repeated.shards, 0.0
         else:
             transaction.require_replaceable()
-            job = Job(Night.of(dataset, content, earlier, options.restarts), content, named.model, options)
+            night = Night.of(dataset, content, earlier, options.restarts)
+            job = Job(night, content, named.model, options, out)
             job.check()
             manifest, resumed, seconds = _run(job, named.uri, transaction, request.gpus, context)
         written = int((out / MANIFEST).info().mtime_ns) // 10**6

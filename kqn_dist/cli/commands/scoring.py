@@ -28,6 +28,9 @@ def score(
     changed_only: Annotated[
         bool, Option("--changed-only", help="With --from: mastery only for students who changed.")
     ] = False,
+    delta: Annotated[
+        bool, Option("--delta", help="As --changed-only, and states only for them too. Much faster.")
+    ] = False,
     restarts: Annotated[
         Literal["attempt-ids", "positions", "both", "neither"] | None,
         Option(help="With --from: what starts again in each export. By default the rows show it."),
@@ -76,8 +79,8 @@ def score(
     gpus_per_worker: GpusPerWorker = 0,
 ) -> Result:
     """Write every student's probability of answering every skill correctly."""
-    if changed_only and not earlier:
-        raise InputError("--changed-only needs --from, to know what changed.")
+    if (changed_only or delta) and not earlier:
+        raise InputError(f"{'--delta' if delta else '--changed-only'} needs --from, to know what changed.")
     if candidates and not (recommend or recommend_items):
         raise InputError("--candidates needs --recommend K or --recommend-items K.")
     if restarts and not earlier:
@@ -105,7 +108,8 @@ def score(
         recommend=recommend or 0,
         target=target,
         candidates=candidates,
-        changed_only=changed_only,
+        changed_only=changed_only or delta,
+        delta=delta,
         file_format=file_format,
         restarts=stated,
         as_of=moment,
