@@ -148,9 +148,10 @@ def _column(
                 is_marker |= _MARKER_KEYS[marker] == key
             if is_marker:
                 continue
-        if high - low <= _SHORT and low + _SHORT <= len(data):
+        has_room = low + _SHORT <= len(data)
+        if has_room:
             copy(values, size, data, low, _SHORT)
-        else:
+        if high - low > _SHORT or not has_room:  # as an `else`, both copies would become one call of memcpy
             copy(values, size, data, low, high - low)
         size += high - low
     offsets[-1] = size
