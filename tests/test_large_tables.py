@@ -70,9 +70,9 @@ def test_workers_exchange_only_the_rows_of_the_batch(trial):
             rows.append([len(tensor) for tensor in tensors[1:-1]])
             return tensors
 
-    rows, trainer = [], trial.trainer(Listening())
-    batch = next(trainer._train.batches(5, rng := np.random.default_rng(0)))
-    trainer._step(batch, batch.responses, rng)
+    rows, trainer = [], replace(trial, settings=replace(trial.settings, batch_size=5)).trainer(Listening())
+    batch = next(trainer._train.batches(5, np.random.default_rng(0)))
+    trainer._step(next(trainer._plans(np.random.default_rng(0))))
     skills, questions = (len({0, *batch[column]}) for column in ("skill", "slot"))
     ((responses, encoder, inputs, context, vectors),) = rows
     assert responses == encoder == context == skills < trial.skills / 5

@@ -3,12 +3,14 @@
 import copy
 import math
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kqn_dist.core.batch import Histories
+from kqn_dist.core.batch import Codes, Histories
 from kqn_dist.core.devices import exact_arithmetic
 from kqn_dist.core.errors import DivergedError
 from kqn_dist.core.loader import HistoryLoader
@@ -22,6 +24,28 @@ from kqn_dist.training.vocabulary import LargeTables
 from kqn_dist.training.workers import WorkerGroup
 
 __all__ = ["Epoch", "Trainer", "best_epoch"]
+
+_PLANNED_STEPS, _PLANNED_TARGETS = 64, 2**18  # the most that are held
+
+
+class _Plan(NamedTuple):
+    """The part of a step that does not depend on the weights."""
+
+    students: Histories  # this worker's
+    terms: Terms | None  # None if they have no responses
+    rows: dict[str, Codes]  # of each large table
+    targets: int  # of all workers
+
+
+def _in_advance(plans: Iterator[_Plan]) -> Iterator[_Plan]:
+    """Plan many steps in a row. Between two steps, the planning's code and data would leave the cache."""
+    held, targets = [], 0
+    for plan in plans:
+        held.append(plan)
+        if (targets := targets + plan.targets) >= _PLANNED_TARGETS or len(held) == _PLANNED_STEPS:
+            yield from held
+            held, targets = [], 0
+    yield from held
 
 
 def best_epoch(curve: list[Epoch]) -> Epoch:
@@ -69,16 +93,24 @@ class Trainer:
         self._optimiser.lend(self._optimiser.state("average"), self._averaged)
         self._best = [block.clone() for block in self._optimiser.state("average")]
 
-    def _step(self, batch: Histories, targets: int, rng: np.random.Generator) -> float:
-        """One update. Gives the batch's mean loss, which is all that the host waits for."""
-        seeds = rng.bit_generator.random_raw(len(batch)) >> np.uint64(1)
-        masks = dropout_masks(self.settings, rng)
-        batch, rows = self._large.narrow(hide_questions(batch, self.settings.question_dropout, seeds))
-        tables = self._optimiser.rows(rows)
-        mine, places = self._group.share(batch)
+    def _plans(self, rng: np.random.Generator) -> Iterator[_Plan]:
+        """An epoch's steps."""
+        for batch in self._train.batches(self.settings.batch_size, rng):
+            if targets := count_targets(self.settings, batch):
+                seeds = rng.bit_generator.random_raw(len(batch)) >> np.uint64(1)
+                masks = dropout_masks(self.settings, rng)
+                batch, rows = self._large.narrow(hide_questions(batch, self.settings.question_dropout, seeds))
+                mine, places = self._group.share(batch)
+                terms = (
+                    Terms.of(self.settings, mine, seeds[places], masks, targets) if mine.responses else None
+                )
+                yield _Plan(mine, terms, rows, targets)
 
-        if mine.responses:
-            terms = Terms.of(self.settings, mine, seeds[places], masks, targets)
+    def _step(self, plan: _Plan) -> float:
+        """One update. Gives the batch's mean loss, which is all that the host waits for."""
+        mine, terms, rows, _ = plan
+        tables = self._optimiser.rows(rows)
+        if terms is not None:
             arguments = (mine, terms.targets.queries, None, terms.dropout)
             logits, _ = self._network.with_tables(tables | self._large.constants(rows), *arguments)
             loss = terms.loss(logits)
@@ -94,10 +126,9 @@ class Trainer:
         rng = np.random.default_rng([self.settings.seed, number])
         loss = targets = 0.0
         with torch.enable_grad(), exact_arithmetic(self._group.device):
-            for batch in self._train.batches(self.settings.batch_size, rng):
-                if count := count_targets(self.settings, batch):
-                    loss += self._step(batch, count, rng) * count
-                    targets += count
+            for plan in _in_advance(self._plans(rng)):
+                loss += self._step(plan) * plan.targets
+                targets += plan.targets
         average = self._optimiser.state("average")
         scores: tuple[float | None, float | None] = None, None
         if self._valid:
