@@ -18,7 +18,7 @@ demo: setup
 
 # Tests that start Ray need both cores of a small machine. The others run two at a time.
 PYTEST := $(BIN)/python -m pytest
-IN_PAIRS := OMP_WAIT_POLICY=PASSIVE $(PYTEST) --numprocesses 2 --dist loadfile
+IN_PAIRS := OMP_WAIT_POLICY=PASSIVE $(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test: setup
 ifdef ARGS
