@@ -186,10 +186,14 @@ def test_bad_settings(log, values, message):
 
 
 @pytest.mark.slow
-def test_the_numerical_core_imports_without_the_rest():
-    blocked = ["ray", "mlflow", "polars", "typer", "xxhash", "filelock", "msgspec", "tenacity"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
-    code += "import kqn_dist.training.trials, kqn_dist.model.saved"
+def test_the_numerical_core_and_the_gpu_checks_import_without_the_rest():
+    blocked = ["polars", "typer", "xxhash", "filelock", "msgspec", "tenacity"]
+    code = f"""import sys
+sys.modules.update(dict.fromkeys(["ray", "mlflow", *{blocked}]))
+import kqn_dist.training.trials, kqn_dist.model.saved
+for name in {blocked}:
+    del sys.modules[name]
+import benchmarks.gpu"""
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

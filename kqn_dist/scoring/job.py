@@ -13,13 +13,13 @@ import xxhash
 from kqn_dist.core.batch import Floats, Ints, last_rows, offsets_of
 from kqn_dist.core.errors import InputError, KqnError
 from kqn_dist.data import shards
-from kqn_dist.data.dataset import Dataset, codes_in, write_files
+from kqn_dist.data.dataset import Dataset, codes_in
 from kqn_dist.data.model_input import is_timed
 from kqn_dist.data.shards import Shard, part_name
 from kqn_dist.model.saved import SavedModel
 from kqn_dist.scoring import groups
+from kqn_dist.scoring.carrying import Carrier
 from kqn_dist.scoring.earlier import Earlier
-from kqn_dist.scoring.layers import Layer, states_bytes
 from kqn_dist.scoring.mastery import Cohort
 from kqn_dist.scoring.night import Night, Pass
 from kqn_dist.scoring.options import ScoreOptions
@@ -33,7 +33,6 @@ from kqn_dist.storage.locations import Location
 from kqn_dist.training import metrics
 
 _AUC_LEVELS = 4096
-_MOST_MERGED = 8  # shards of the history into one of a delta, since the active students may be the keenest
 
 
 def _digest(*parts: object) -> str:
@@ -66,22 +65,17 @@ class Job:
     def key(self) -> str:
         """The same for runs that would write the same files, so that one can finish another's."""
         sources = self.night.dataset.summary.sources
-        return _digest(SCORES.version, vars(self.origin), sources, bool(self._handed_on))
+        return _digest(SCORES.version, vars(self.origin), sources, bool(self._carrier.handed_on))
 
     @property
     def shards(self) -> int:
-        night, summary = self.night, self.night.dataset.summary
-        if not self._handed_on:
-            return shards.shard_count(night.responses)
-        reopened = night.responses * summary.students // max(night.students - summary.students, 1)
-        likely = max(summary.responses + reopened, night.responses // _MOST_MERGED)
-        return shards.shard_count(min(likely, night.responses))
+        return self._carrier.shards
 
     @property
     def effort(self) -> int:
         """Roughly, in responses through the network. Writing a row takes under a tenth of that."""
         history, carried = self.night.responses, self._same_model
-        rows = 0 if self._handed_on else history
+        rows = history // 3 if self._carrier.handed_on else history  # reading is quicker
         rows += 0 if carried and self.options.changed_only else self._mastery_rows
         return (self.night.dataset.summary.responses if carried else history) + rows // 10
 
@@ -90,17 +84,14 @@ class Job:
         earlier = self.night.earlier
         return earlier is not None and earlier.manifest.model_digest == self.model.digest
 
-    @property
-    def _is_layered(self) -> bool:
-        """Whether idle students go in older layers. With another model there are none."""
-        return self.options.delta and self._same_model
-
     @cached_property
-    def _handed_on(self) -> Earlier | None:
-        """The earlier result, if its layers serve as they are, so that idle students need not be read."""
+    def _carrier(self) -> Carrier:
+        """With another model nobody is idle, and with groups everyone must be read."""
         earlier, reading = self.night.earlier, self.night.dataset.summary.reading
-        is_enough = self._is_layered and self.options.groups is None
-        return earlier if earlier and is_enough and earlier.can_hand_on(self.out, reading) else None
+        layered = self.options.delta and self._same_model
+        if layered and self.options.groups is None and earlier and earlier.can_hand_on(self.out, reading):
+            return Carrier(self.night, layered, earlier)
+        return Carrier(self.night, layered, None)
 
     @cached_property
     def _groups(self) -> groups.Groups | None:
@@ -153,7 +144,7 @@ class Job:
         """Write one shard's tables, and then its receipt."""
         options, scorer = self.options, self._scorer()
         buckets, size = shards.buckets_of_shard(index, self.shards), self.model.weights.state_size
-        work = self.night.plan(buckets, size, self._same_model, everyone=not self._handed_on)
+        work = self.night.plan(buckets, size, self._same_model, everyone=not self._carrier.handed_on)
         shard, tables = work.shard, []
 
         def write(table: str, content: Callable[[], Iterator[Any]]) -> None:
@@ -182,19 +173,9 @@ class Job:
             tables.append(groups.write_members(draft, index, members))
             sums.append(groups.write_sums(scratch, index, members, asked.blocks(everyone())))
 
-        def store(layer: Layer, students: Shard, cells: Any) -> dict[str, str]:
-            listed = scorer.students(students).with_columns(responses=students.lengths)
-            contents = *students.files(index).values(), states_bytes(listed, scorer.knowledge(cells), cells)
-            return write_files(dict(zip(layer.files_of(index), contents, strict=True)), draft)
-
-        newest = (work.active, changed) if self._is_layered else (shard, work.cells(changed))
-        checksums = store(Layer(self.shards), *newest)
-        counts = work.counts + _sizes(scorer, shard) + Counts(responses=int(fresh.sum()))
-        counts += Counts(unknown_skill_responses=int(np.isnan(logits[fresh]).sum()))
-        if self._handed_on and work.before is not None:  # `finish` counts all earlier students as idle
-            counts -= _sizes(scorer, work.before).at_rest
-        elif self._is_layered:
-            checksums |= store(Layer(self.shards, 0), *work.idle())
+        totals, checksums = self._carrier.write_shard(draft, index, scorer, work, changed)
+        unknown = int(np.isnan(logits[fresh]).sum())
+        counts = work.counts + totals + Counts(responses=int(fresh.sum()), unknown_skill_responses=unknown)
         histogram = _histogram(news, logits, attempts_before)
         Receipt(counts, checksums, histogram, [*tables, *checksums], sums).write(scratch, index)
         return index
@@ -202,13 +183,7 @@ class Job:
     def finish(self, draft: Location, scratch: Location, model_uri: str) -> Manifest:
         """Write what spans the shards."""
         night, earlier = self.night, self.night.earlier
-        older, named, counts, checksums = [], [Layer(self.shards)], Counts(), {}
-        if kept := self._handed_on:
-            older, counts, checksums = kept.manifest.layers, kept.manifest.counts.at_rest, kept.hand_on(draft)
-        elif self._is_layered:
-            named += (older := [Layer(self.shards, 0)])
-        vocabulary = json.dumps(night.vocabulary).encode()
-        checksums |= write_files({layer.vocabulary: vocabulary for layer in named}, draft)
+        counts, checksums = self._carrier.finish(draft)
         histogram, finished = np.zeros(2 * _AUC_LEVELS), 0
         for _, receipt in valid_receipts(draft, scratch, self.shards):
             counts, finished = counts + receipt.counts, finished + 1
@@ -238,14 +213,9 @@ class Job:
             former_inputs=earlier.former_inputs if earlier else [],
             unknown_skills=self.unknown_skills,
             notices=[*night.notices, *asked.notices],
-            older_shards=[layer.shards for layer in older],
+            older_shards=self._carrier.older_shards,
             sizes={name: size for name, size in sorted(draft.sizes().items()) if not name.endswith(".part")},
         )
-
-
-def _sizes(scorer: Scorer, shard: Shard) -> Counts:
-    blank = int(scorer.students(shard)["from_starting_state"].sum())
-    return Counts(students=len(shard), starting_state_students=blank, history_responses=len(shard.rows))
 
 
 def _advance(scorer: Scorer, work: Pass) -> tuple[States, Shard, Floats, Ints]:
