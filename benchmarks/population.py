@@ -1,5 +1,6 @@
 """`score`, `forget` and `Student`, from a class to a million students, beside release 0.1.0."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -88,6 +89,7 @@ def population(bench: Bench, students: int = 1_000_000) -> None:
     def score(source: Path, log: Path | None, *options: object) -> Usage:
         if log is None:
             shutil.rmtree(out, ignore_errors=True)
+        os.sync()  # or this run would wait for the disk to finish with the one before
         common = "--model", models[source], "--out", out, "--overwrite", *options
         return kqn("score", log or prepared(bench, students, source), *common, source=source)
 

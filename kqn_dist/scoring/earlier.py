@@ -1,8 +1,9 @@
 """The result that a night carries on: reading its students, and handing on its layers."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -128,12 +129,16 @@ class Earlier:
 
         def read(layer: Layer, newer: pl.Series, index: int) -> tuple[Shard, list[Any]] | None:
             names = layer.files_of(index)
-            students = shards.read_students(self._content(names[0]))
+            is_shared = layer.shards < self.shards and len(buckets) * layer.shards < shards.BUCKETS
+            whole = _latest_of(layer.number)(self, layer, index, states) if is_shared else None
+            students = whole[0].students if whole else shards.read_students(self._content(names[0]))
             chosen = np.arange(len(students))[shards.places_of(students, buckets)]
             if hashes is not None:
                 chosen = chosen[np.isin(students["hash"].to_numpy()[chosen], hashes)]
             if len(newer):
                 chosen = chosen[~students["student_id"].gather(chosen).is_in(newer.implode()).to_numpy()]
+            if whole:
+                return whole[0].take(chosen), [whole[1].take(chosen)] if states else []
             if not len(chosen) and index > shards.overlapping(buckets, layer.shards).start:
                 return None  # the first shard gives the columns, even if there is nobody
             part = Shard.read_some(students, self._content(names[1]), chosen)
@@ -152,6 +157,11 @@ class Earlier:
         order = shard.students.select(pl.arg_sort_by("hash", "student_id").cast(pl.Int64)).to_series()
         return shard.take(order.to_numpy()), cells.take(order.to_numpy()) if states else cells
 
+    def _whole(self, layer: Layer, index: int, states: bool) -> tuple[Shard, Any]:
+        shard = Shard.read(lambda name: self._content(f"{layer.folder}/{name}"), index)
+        cells = self._cells(layer.files_of(index)[2], np.arange(len(shard))) if states else []
+        return shard, pa.chunked_array(cells, pa.large_binary()).combine_chunks()
+
     def _content(self, name: str) -> Any:
         return read_checked(self.folder, self.manifest.checksums, name)
 
@@ -168,3 +178,9 @@ class Earlier:
             pa.scalar(b, pa.large_binary()) for b in (mark_of(self.manifest.model_digest).tobytes(), b"")
         )
         return [pc.binary_join_element_wise(cells, mark, nothing) for cells in chunks]
+
+
+@cache
+def _latest_of(_layer: int | None) -> Callable[[Earlier, Layer, int, bool], tuple[Shard, Any]]:
+    """A delta has few shards, so several shards of the population in a row draw on each of them."""
+    return lru_cache(maxsize=1)(Earlier._whole)
