@@ -106,7 +106,8 @@ def _private() -> Iterator[None]:
 
     with (
         tempfile.TemporaryDirectory(prefix="kqn-dist-") as home,
-        _environment(private_environment(Path(home), real_home)),
+        # At Ray's own niceness for workers, any other busy program would all but stop them.
+        _environment(private_environment(Path(home), real_home) | {"RAY_worker_niceness": "0"}),
     ):
         import ray
 
