@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+
+import polars as pl
 
 from kqn_dist.data.dataset import write_files
-from kqn_dist.data.shards import Shard, shard_count
+from kqn_dist.data.shards import shard_count
 from kqn_dist.scoring.earlier import Earlier
 from kqn_dist.scoring.layers import Layer, states_bytes
-from kqn_dist.scoring.night import Night, Pass
+from kqn_dist.scoring.night import Night
+from kqn_dist.scoring.passes import Advanced, Students
 from kqn_dist.scoring.results import Counts
 from kqn_dist.scoring.scorer import Scorer
 from kqn_dist.storage.locations import Location
@@ -44,23 +46,24 @@ class Carrier:
         return [layer.shards for layer in self.handed_on.manifest.layers]
 
     def write_shard(
-        self, draft: Location, index: int, scorer: Scorer, work: Pass, advanced: Any
+        self, draft: Location, index: int, scorer: Scorer, advanced: Advanced
     ) -> tuple[Counts, dict[str, str]]:
-        """Given the active students' new cells. Gives the shard's share of the totals, and its checksums."""
+        """Gives the shard's share of the totals, and its files' checksums."""
+        checksums: dict[str, str] = {}
 
-        def write(layer: Layer, students: Shard, cells: Any) -> dict[str, str]:
-            listed = scorer.students(students).with_columns(responses=students.lengths)
-            contents = *students.files(index).values(), states_bytes(listed, scorer.knowledge(cells), cells)
-            return write_files(dict(zip(layer.files_of(index), contents, strict=True)), draft)
+        def write(layer: Layer, students: Students) -> Counts:
+            (histories, cells), listed = students, _listed(scorer, students)
+            contents = *histories.files(index).values(), states_bytes(listed, scorer.knowledge(cells), cells)
+            checksums.update(write_files(dict(zip(layer.files_of(index), contents, strict=True)), draft))
+            return _totals(listed)
 
-        newest, counts = Layer(self.shards), _totals(scorer, work.shard)
-        if not self.is_layered:
-            return counts, write(newest, work.shard, work.cells(advanced))
-        checksums = write(newest, work.active, advanced)
-        if self.handed_on is None:
-            return counts, checksums | write(Layer(self.shards, 0), *work.idle())
-        assert work.before is not None
-        return counts - _totals(scorer, work.before).at_rest, checksums  # `finish` counts them, as idle
+        counts = write(Layer(self.shards), advanced.active if self.is_layered else advanced.everyone)
+        if self.handed_on is not None:  # `finish` counts all its students as idle, those read here too
+            idle, before = (_totals(_listed(scorer, some)) for some in (advanced.idle, advanced.work.before))
+            counts += idle - before.at_rest
+        elif self.is_layered:
+            counts += write(Layer(self.shards, 0), advanced.idle)
+        return counts, checksums
 
     def finish(self, draft: Location) -> tuple[Counts, dict[str, str]]:
         """Write what belongs to no shard. Gives the same as `write_shard`."""
@@ -73,6 +76,11 @@ class Carrier:
         return Counts(), checksums
 
 
-def _totals(scorer: Scorer, shard: Shard) -> Counts:
-    blank = int(scorer.students(shard)["from_starting_state"].sum())
-    return Counts(students=len(shard), starting_state_students=blank, history_responses=len(shard.rows))
+def _listed(scorer: Scorer, students: Students) -> pl.DataFrame:
+    """The columns of `states/` that need no state."""
+    return scorer.students(students.histories).with_columns(responses=students.histories.lengths)
+
+
+def _totals(listed: pl.DataFrame) -> Counts:
+    blank, responses = (int(listed[name].sum()) for name in ("from_starting_state", "responses"))
+    return Counts(students=len(listed), starting_state_students=blank, history_responses=responses)

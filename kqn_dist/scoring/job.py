@@ -21,8 +21,9 @@ from kqn_dist.scoring import groups
 from kqn_dist.scoring.carrying import Carrier
 from kqn_dist.scoring.earlier import Earlier
 from kqn_dist.scoring.mastery import Cohort
-from kqn_dist.scoring.night import Night, Pass
+from kqn_dist.scoring.night import Night
 from kqn_dist.scoring.options import ScoreOptions
+from kqn_dist.scoring.passes import Advanced, Pass
 from kqn_dist.scoring.receipts import Receipt, valid_receipts
 from kqn_dist.scoring.results import SCORES, Counts, Manifest, Origin
 from kqn_dist.scoring.scorer import Scorer, attempt_logits, choose_skills
@@ -145,14 +146,14 @@ class Job:
         options, scorer = self.options, self._scorer()
         buckets, size = shards.buckets_of_shard(index, self.shards), self.model.weights.state_size
         work = self.night.plan(buckets, size, self._same_model, everyone=not self._carrier.handed_on)
-        shard, tables = work.shard, []
+        tables = []
 
         def write(table: str, content: Callable[[], Iterator[Any]]) -> None:
             tables.append(f"{table}/{part_name(index)}.{options.file_format}")
             write_table(draft / tables[-1], content)
 
-        advanced, news, logits, attempts_before = _advance(scorer, work)
-        changed = scorer.cells(advanced)
+        states, news, logits, attempts_before = _advance(scorer, work)
+        advanced = Advanced(work, scorer.cells(states))
         fresh = news.rows["fresh"].to_numpy()
         if options.predictions:
             table = scorer.predictions(news, logits, self.night.dataset.summary, attempts_before)
@@ -160,20 +161,20 @@ class Job:
 
         @cache
         def everyone() -> Cohort:
-            same = len(work.active) == len(shard)
-            return scorer.cohort(shard, advanced if same else States.from_arrow(work.cells(changed), size))
+            histories, cells = advanced.everyone
+            return scorer.cohort(histories, States.from_arrow(cells, size) if work.is_idle.any() else states)
 
         asked = Tables(scorer, options)
-        shown = scorer.cohort(work.active, advanced) if options.changed_only else everyone()
+        shown = scorer.cohort(work.active, states) if options.changed_only else everyone()
         for name in asked.names:
             write(name, partial(asked.parts, name, shown))
         sums = []
         if self._groups is not None:
-            members = self._groups.members_among(shard.students)
+            members = self._groups.members_among(everyone().students)
             tables.append(groups.write_members(draft, index, members))
             sums.append(groups.write_sums(scratch, index, members, asked.blocks(everyone())))
 
-        totals, checksums = self._carrier.write_shard(draft, index, scorer, work, changed)
+        totals, checksums = self._carrier.write_shard(draft, index, scorer, advanced)
         unknown = int(np.isnan(logits[fresh]).sum())
         counts = work.counts + totals + Counts(responses=int(fresh.sum()), unknown_skill_responses=unknown)
         histogram = _histogram(news, logits, attempts_before)

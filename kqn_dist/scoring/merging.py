@@ -98,13 +98,11 @@ def merge(old: Shard, new: Shard, reading: Reading, continuation: Continuation) 
 
 
 def spliced(old: Shard, kept: Flags, changed: Shard) -> tuple[Shard, Ints]:
-    """The `kept` students of `old` and the `changed` ones, who share no hash with those, in order.
+    """The `kept` students of `old` and the `changed` ones, in the order of their hashes.
 
     Also gives each one's place among the students of `old` and then of `changed`.
     """
     places = np.append(np.flatnonzero(kept), len(old) + np.arange(len(changed)))
-    if not kept.any():
-        return changed, places
     students = pl.concat([old.students, changed.students], how="diagonal_relaxed")
     places = places[np.argsort(students["hash"].to_numpy()[places], kind="stable")]
     return Shard(students, stacked(old.rows, changed.rows)).take(places), places

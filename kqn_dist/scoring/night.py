@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 import xxhash
 
-from kqn_dist.core.batch import Flags, Ints, offsets_of, ranges
+from kqn_dist.core.batch import Flags, offsets_of, ranges
 from kqn_dist.data import shards
 from kqn_dist.data.dataset import Dataset, codes_in, vocabulary_of
 from kqn_dist.data.reading import cells
@@ -19,7 +17,8 @@ from kqn_dist.data.threads import in_threads
 from kqn_dist.scoring.continuation import Continuation, Restarts
 from kqn_dist.scoring.earlier import Earlier
 from kqn_dist.scoring.matching import present
-from kqn_dist.scoring.merging import line_up, merge, numbered, spliced
+from kqn_dist.scoring.merging import line_up, merge, numbered
+from kqn_dist.scoring.passes import Pass, Students
 from kqn_dist.scoring.results import Counts
 from kqn_dist.scoring.spelling import Spelling
 from kqn_dist.scoring.states import States
@@ -40,34 +39,6 @@ def content_digest(dataset: Dataset) -> str:
         for text in in_threads(ids, range(len(dataset))):
             digest.update(text)
     return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What one shard's students need tonight."""
-
-    shard: Shard  # their whole histories
-    active: Shard  # those of the students whose state will change
-    start: States | None  # of the active students, unless all start afresh
-    done: Ints  # by active student: rows that their state has seen, which end a block
-    news: Shard  # the ends of the active students' histories, which hold every `fresh` row
-    counts: Counts
-    before: Shard | None = None  # the histories that were read from the earlier result
-    kept: Any = None  # and their cells of `recurrent_state`
-    origins: Ints | None = None  # by student: their cell among those, and then the active students' new ones
-
-    def cells(self, advanced: Any) -> Any:
-        """Everyone's `recurrent_state`, given that of the active students."""
-        if len(self.active) == len(self.shard):
-            return advanced
-        return pa.chunked_array([*self.kept.chunks, advanced]).take(self.origins)
-
-    def idle(self) -> tuple[Shard, Any]:
-        """The students who are not active, and their `recurrent_state`."""
-        assert self.before is not None
-        assert self.origins is not None
-        places = self.origins[self.origins < len(self.before)]
-        return self.before.take(places), self.kept.take(places)
 
 
 @dataclass(frozen=True)
@@ -158,7 +129,8 @@ class Night:
             count = len(new)
             shard = Shard(new.students, new.rows.drop(*LOG_COLUMNS, strict=False))
             news = Shard(new.students, new.rows.with_columns(fresh=pl.repeat(True, pl.len())))
-            return Pass(shard, shard, None, np.zeros(count, np.int64), news, Counts(new_students=count))
+            done, nobody = np.zeros(count, np.int64), Students(shard.span(0, 0), None)
+            return Pass(shard, None, done, news, Counts(new_students=count), nobody, np.empty(0, np.bool_))
 
         offered = len(new.rows)
         if self.scored_before:
@@ -173,11 +145,12 @@ class Night:
         returning, usable = earlier >= 0, np.append(usable, False)[earlier]
         carried = usable & merged.intact
         active = ~carried | (merged.added > 0)
-        shard, places = spliced(old, ~touched, merged.shard)
+        is_idle = ~touched
+        is_idle[earlier[~active]] = True
         counts = Counts(
             new_students=int((~returning).sum()),
             continued_students=int((carried & active).sum()),
-            idle_students=len(shard) - int(active.sum()),
+            idle_students=int(is_idle.sum()),
             late_students=int((usable & ~carried).sum()),
             rescored_students=int((returning & ~usable).sum()),
             replayed_responses=offered - int(merged.added.sum()) - merged.corrected,
@@ -187,9 +160,8 @@ class Night:
         if counts.continued_students:
             known = States.from_arrow(stored.cells.take(earlier[carried & active]), state_size)
             start = known.among(carried[active])
-        origins = np.append(np.arange(len(old)), np.where(active, len(old) + active.cumsum() - 1, earlier))
         histories, news = _some(merged.shard, active), _some(merged.news, active)
-        return Pass(shard, histories, start, done[active], news, counts, old, stored.cells, origins[places])
+        return Pass(histories, start, done[active], news, counts, Students(old, stored.cells), is_idle)
 
     def _sample(self, earlier: Earlier) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The old and the new rows of some shards, with their students numbered alike."""
