@@ -93,7 +93,7 @@ def plain_frame(table: Any) -> pl.DataFrame:
     def plain(column: Any) -> pl.Series:
         if not pa.types.is_dictionary(column.type):
             return pl.Series(column)
-        column = column.combine_chunks()
+        column = whole(column)
         return pl.Series(column.dictionary).gather(pl.Series(column.indices))
 
     return pl.DataFrame({name: plain(table[name]) for name in table.column_names})

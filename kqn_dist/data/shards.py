@@ -11,10 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Codes, Histories, Ints, Ragged, offsets_of, rows_of
+from kqn_dist.core.batch import Codes, Histories, Ints, Ragged, offsets_of
 from kqn_dist.core.hashing import mix
 from kqn_dist.core.jit import compiled
-from kqn_dist.data.arrays import plain_frame
 from kqn_dist.data.reading import cells
 from kqn_dist.storage.locations import parquet_bytes
 
@@ -27,7 +26,8 @@ SHARD_RESPONSES = 2**20
 LOG_COLUMNS = ("source", "line", "row_key", "unit")
 """The columns that only lead back to the log's files."""
 
-_CODED = ["item", "bundle"]  # stored as dictionaries
+CODED = ["item", "bundle"]
+"""The columns that are stored as dictionaries."""
 
 
 def shard_count(responses: int) -> int:
@@ -95,7 +95,7 @@ class Shard(Ragged):
         responses = parquet_bytes(
             rows.cast(pa.schema(required)),
             compression="lz4",
-            use_dictionary=_CODED,
+            use_dictionary=CODED,
             column_encoding=dict.fromkeys(numbers, "BYTE_STREAM_SPLIT"),
             write_batch_size=2**14,
             write_statistics=False,
@@ -114,17 +114,6 @@ class Shard(Ragged):
         if columns is not None:
             columns = [name for name in columns if name in responses.schema_arrow.names]
         return cls(read_students(students), pl.DataFrame(responses.read(columns, use_threads=False)))
-
-    @classmethod
-    def read_some(cls, students: pl.DataFrame, responses: Any, chosen: Ints) -> Shard:
-        """The `chosen` of a stored shard's `students`, in order, given the content of its other file."""
-        schema = pq.read_schema(pa.BufferReader(responses))
-        file = pq.ParquetFile(pa.BufferReader(responses), read_dictionary=[*set(_CODED) & set(schema.names)])
-        table = file.read(use_threads=False) if len(chosen) else schema.empty_table()
-        if len(chosen) < len(students):
-            _, rows = rows_of(offsets_of(students["responses"].to_numpy()), chosen)
-            students, table = students[chosen], table.take(rows)
-        return cls(students, plain_frame(table))
 
     def recode(self, skills: Codes) -> Shard:
         """Rename skill `k` to `skills[k]`."""

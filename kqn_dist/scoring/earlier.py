@@ -10,10 +10,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from kqn_dist.core.batch import Flags, Ints, offsets_of
+from kqn_dist.core.batch import Flags, offsets_of
 from kqn_dist.core.errors import InputError, KqnError
 from kqn_dist.data import blocks, shards
 from kqn_dist.data.dataset import codes_in, read_checked
@@ -25,6 +24,7 @@ from kqn_dist.scoring.layers import Layer
 from kqn_dist.scoring.merging import stacked
 from kqn_dist.scoring.results import SCORES, Manifest
 from kqn_dist.scoring.states import mark_of
+from kqn_dist.scoring.stored_shards import StoredShard
 from kqn_dist.storage.locations import Location, copy_files
 from kqn_dist.storage.publishing import MANIFEST
 
@@ -33,8 +33,6 @@ Hashes = NDArray[np.uint64]
 MOST_LAYERS = 16
 MOST_GROWTH = 0.5
 """Layers are merged once the newer ones together are this share of the oldest one's size."""
-
-_CELLS_AT_ONCE = 1024  # so many stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -128,59 +126,44 @@ class Earlier:
         parts, chunks = list[Shard](), list[Any]()
 
         def read(layer: Layer, newer: pl.Series, index: int) -> tuple[Shard, list[Any]] | None:
-            names = layer.files_of(index)
             is_shared = layer.shards < self.shards and len(buckets) * layer.shards < shards.BUCKETS
-            whole = _latest_of(layer.number)(self, layer, index, states) if is_shared else None
-            students = whole[0].students if whole else shards.read_students(self._content(names[0]))
-            chosen = np.arange(len(students))[shards.places_of(students, buckets)]
+            shard = (_latest_of(layer.number) if is_shared else Earlier._shard)(self, layer, index)
+            listed = shard.students
+            chosen = np.arange(len(listed))[shards.places_of(listed, buckets)]
             if hashes is not None:
-                chosen = chosen[np.isin(students["hash"].to_numpy()[chosen], hashes)]
+                chosen = chosen[np.isin(listed["hash"].to_numpy()[chosen], hashes)]
             if len(newer):
-                chosen = chosen[~students["student_id"].gather(chosen).is_in(newer.implode()).to_numpy()]
-            if whole:
-                return whole[0].take(chosen), [whole[1].take(chosen)] if states else []
-            if not len(chosen) and index > shards.overlapping(buckets, layer.shards).start:
-                return None  # the first shard gives the columns, even if there is nobody
-            part = Shard.read_some(students, self._content(names[1]), chosen)
-            return part, self._cells(names[2], chosen) if states and len(chosen) else []
+                chosen = chosen[~listed["student_id"].gather(chosen).is_in(newer.implode()).to_numpy()]
+            return (shard.histories(chosen), shard.cells(chosen) if states else []) if len(chosen) else None
 
-        for layer, skills in zip(self.manifest.layers[::-1], self.vocabularies[::-1], strict=True):
+        layers = self.manifest.layers
+        for layer, skills in zip(layers[::-1], self.vocabularies[::-1], strict=True):
             newer = pl.concat([pl.Series(dtype=pl.String), *(part.students["student_id"] for part in parts)])
             found = in_threads(partial(read, layer, newer), shards.overlapping(buckets, layer.shards))
             for part, cells in filter(None, found):
                 parts.append(part if skills == self.skills else part.recode(codes_in(skills, self.skills)))
                 chunks += cells
+        parts = parts or [self._shard(layers[0], 0).histories(np.empty(0, np.int64))]  # for the columns
         shard = Shard(pl.concat(part.students for part in parts), stacked(*(part.rows for part in parts)))
-        cells = pa.chunked_array(chunks, pa.large_binary())
-        if not self.manifest.older_shards:
+        cells = pa.chunked_array(map(self._marked, chunks) if self.v1 else chunks, pa.large_binary())
+        if len(layers) == 1:
             return shard, cells
         order = shard.students.select(pl.arg_sort_by("hash", "student_id").cast(pl.Int64)).to_series()
         return shard.take(order.to_numpy()), cells.take(order.to_numpy()) if states else cells
 
-    def _whole(self, layer: Layer, index: int, states: bool) -> tuple[Shard, Any]:
-        shard = Shard.read(lambda name: self._content(f"{layer.folder}/{name}"), index)
-        cells = self._cells(layer.files_of(index)[2], np.arange(len(shard))) if states else []
-        return shard, pa.chunked_array(cells, pa.large_binary()).combine_chunks()
+    def _shard(self, layer: Layer, index: int) -> StoredShard:
+        return StoredShard(self._content, layer.files_of(index))
 
     def _content(self, name: str) -> Any:
         return read_checked(self.folder, self.manifest.checksums, name)
 
-    def _cells(self, name: str, chosen: Ints) -> list[Any]:
-        file, chunks, first = pq.ParquetFile(pa.BufferReader(self._content(name))), [], 0
-        for batch in file.iter_batches(_CELLS_AT_ONCE, columns=["recurrent_state"], use_threads=False):
-            cells = batch.column(0).cast(pa.large_binary())
-            low, high = np.searchsorted(chosen, [first, first + len(cells)])
-            chunks.append(cells if high - low == len(cells) else cells.take(chosen[low:high] - first))
-            first += len(cells)
-        if self.v1 is None:
-            return chunks
-        mark, nothing = (
-            pa.scalar(b, pa.large_binary()) for b in (mark_of(self.manifest.model_digest).tobytes(), b"")
-        )
-        return [pc.binary_join_element_wise(cells, mark, nothing) for cells in chunks]
+    def _marked(self, cells: Any) -> Any:
+        """Cells of format 1, with the mark of their model."""
+        mark = pa.scalar(mark_of(self.manifest.model_digest).tobytes(), cells.type)
+        return pc.binary_join_element_wise(cells, mark, pa.scalar(b"", cells.type))
 
 
 @cache
-def _latest_of(_layer: int | None) -> Callable[[Earlier, Layer, int, bool], tuple[Shard, Any]]:
+def _latest_of(_layer: int | None) -> Callable[[Earlier, Layer, int], StoredShard]:
     """A delta has few shards, so several shards of the population in a row draw on each of them."""
-    return lru_cache(maxsize=1)(Earlier._whole)
+    return lru_cache(maxsize=1)(Earlier._shard)
